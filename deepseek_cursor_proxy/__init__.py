@@ -1,0 +1,6 @@
+"""A proxy that gives DeepSeek back the reasoning that Cursor drops.
+
+Every module here is internal. docs/how-it-works.md follows one request through them.
+"""
+
+__version__ = "1.0.0"

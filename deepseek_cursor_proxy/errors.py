@@ -1,0 +1,63 @@
+"""Every failure that a user can meet. A message says what happened and what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+class SetupError(Exception):
+    """Ends a command with one message on the terminal."""
+
+    exit_status = 1
+
+
+class SettingsError(SetupError):
+    exit_status = 2
+
+
+class ProxyError(Exception):
+    """Ends one request. The web layer renders it as OpenAI-shaped JSON."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        fields: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.fields = dict(fields or {})  # Further members of the JSON `error` object.
+        self.headers = dict(headers or {})
+
+
+class BadRequest(ProxyError):
+    """A field of the request is malformed, or asks for what cannot be done."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(400, "invalid_request", f"`{field}` {problem}", fields={"param": field})
+        self.field = field
+        self.problem = problem
+
+    def inside(self, parent: str) -> BadRequest:
+        return BadRequest(f"{parent}.{self.field}", self.problem)
+
+
+class UpstreamError(ProxyError):
+    """The backend failed. `transient` says whether the same request might succeed in a moment."""
+
+    def __init__(self, message: str, *, status: int = 502, transient: bool = True) -> None:
+        super().__init__(status, "upstream_error", message)
+        self.transient = transient
+        self.retry_after = 0.0
+
+
+class ClientLeft(ProxyError):
+    """The user pressed Stop, or the tunnel broke. 499 is nginx's number for it, and is only logged."""
+
+    def __init__(self) -> None:
+        super().__init__(499, "client_left", "The client left before the answer ended.")

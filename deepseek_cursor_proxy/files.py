@@ -1,0 +1,19 @@
+"""Files that only their user may read."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def create_private(path: Path, content: bytes) -> None:
+    """Create a file and its folder. An existing file is left alone and raises FileExistsError."""
+    if not path.parent.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+
+
+def beside(store: Path, suffix: str) -> Path:
+    """Small state that must outlive a damaged store has a file of its own, named after the store."""
+    return store.with_name(f"{store.name}.{suffix}")

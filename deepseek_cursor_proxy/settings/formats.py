@@ -1,0 +1,59 @@
+"""The two kinds of settings file, as people type them. No message quotes a value: it may be a key."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from ..errors import SettingsError
+
+_NULLS = ("", "~", "null")
+_QUOTED = re.compile(r"""(?:"((?:[^"\\]|\\.)*)"|'((?:[^']|'')*)')\s*(?:#.*)?""")
+
+
+class Entry(NamedTuple):
+    name: str
+    text: str  # "" leaves the setting unset.
+    where: str  # For messages.
+
+
+def read_config(text: str, file_name: str) -> Iterator[Entry]:
+    """The flat `key: value` subset of YAML."""
+    for number, line in enumerate(text.split("\n"), 1):
+        line, where = line.strip(), f"{file_name}, line {number}"
+        if not line or re.fullmatch(r"(---|\.\.\.|\{\})?\s*(#.*)?", line):
+            continue
+        pair = re.fullmatch(r"""(["']?)([\w-]+)\1\s*:(.*)""", line)
+        if not pair:
+            raise SettingsError(f"{where}: expected `name: value`. Lists, nesting and `=` are not read.")
+        raw = pair[3].strip()
+        if raw.startswith(tuple("[{|>&*!")):
+            raise SettingsError(f"{where}: write one plain value after the colon, in quotes if it starts with {raw[0]}")
+        value = _value(raw, where)
+        is_null = value.lower() in _NULLS and not raw.startswith(("'", '"'))
+        yield Entry(pair[2].lower().replace("-", "_"), "" if is_null else value, where)
+
+
+def read_dotenv(text: str, wanted: Container[str]) -> Iterator[Entry]:
+    """Only the wanted names are read: the rest of the file belongs to other programs."""
+    # A quoted value may span lines, and its inner lines are not assignments.
+    assignment = r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=((?:[ \t]*(?:"(?:[^"\\]|\\.)*"|'[^']*')(?=\s|#|\Z))?.*)"""
+    for pair in re.finditer(assignment, text, re.MULTILINE):
+        if (name := pair[1].upper()) in wanted:
+            line_number = text.count("\n", 0, pair.start()) + 1
+            where = f".env, line {line_number}"
+            yield Entry(name, _value(pair[2].strip(), where), where)
+
+
+def _value(raw: str, where: str) -> str:
+    if raw.startswith(tuple("\u201c\u201d\u201e\u2018\u2019")):
+        raise SettingsError(f"{where}: the value is in curly quotes. Use straight quotes, or none.")
+    if not raw.startswith(("'", '"')):
+        return re.split(r"(?:^|\s)#", raw, maxsplit=1)[0].strip()
+    quoted = _QUOTED.fullmatch(raw)
+    if not quoted:
+        raise SettingsError(f"{where}: a quote is not closed, or text follows it.")
+    if quoted[1] is None:
+        return quoted[2].replace("''", "'").strip()
+    return re.sub(r'\\(["\\])', r"\1", quoted[1]).strip()  # Other backslashes are a Windows path's.

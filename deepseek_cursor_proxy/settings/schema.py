@@ -1,0 +1,179 @@
+"""Every setting, once. Flags, variables, the default file and docs/settings.md all derive from here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from ..chat.thinking import EFFORTS
+from ..limits import MIB
+from . import values
+
+T = TypeVar("T")
+
+
+class Declaration(NamedTuple):
+    default: Any
+    parse: Callable[[str], Any]
+    help: str
+    variables: tuple[str, ...]  # Beside PROXY_<NAME>, which wins.
+    cursor_variables: tuple[str, ...]  # Read on the Cursor backend only.
+    is_secret: bool
+    has_flag: bool
+
+
+def setting(
+    default: T,
+    parse: Callable[[str], T],
+    help: str,
+    *variables: str,
+    on_cursor: tuple[str, ...] = (),
+    secret: bool = False,
+    flag: bool = True,
+) -> T:
+    declaration = Declaration(default, parse, help, variables, on_cursor, secret, flag)
+    return field(default=default, metadata={"declaration": declaration})
+
+
+_SWITCH = {**dict.fromkeys(values.TRUE, "enabled"), **dict.fromkeys(values.FALSE, "disabled")}
+_NO_TUNNEL = dict.fromkeys(values.FALSE, "none")
+
+
+@dataclass(frozen=True, repr=False, eq=False)  # A repr would show the keys.
+class Settings:
+    backend: str = setting(
+        "deepseek", values.choice("deepseek", "cursor"), "Whose models to serve: deepseek or cursor."
+    )
+    base_url: str = setting("https://api.deepseek.com", values.api_url, "DeepSeek's address.", "DEEPSEEK_BASE_URL")
+    model: str = setting(
+        "deepseek-v4-pro",
+        values.word,
+        "The model for a request that names none of DeepSeek's.",
+        "DEEPSEEK_MODEL",
+        on_cursor=("CURSORPIPE_MODEL",),
+    )
+    allow_model_passthrough: bool = setting(
+        False,
+        values.boolean,
+        "Send every model name upstream as it is, even one without `deepseek` in it.",
+        "DEEPSEEK_ALLOW_MODEL_PASSTHROUGH",
+    )
+    thinking: str = setting(
+        "enabled",
+        values.choice("enabled", "disabled", aliases=_SWITCH),
+        "Thinking for a request that does not say: enabled or disabled.",
+        "DEEPSEEK_THINKING",
+    )
+    reasoning_effort: str = setting(
+        "high",
+        values.choice("none", "low", "high", "max", aliases={**EFFORTS, "off": "none"}),
+        "Effort for a request that does not say: none, low, high or max.",
+        "DEEPSEEK_REASONING_EFFORT",
+    )
+    thinking_level: str | None = setting(
+        None,
+        values.choice("off", "low", "high", aliases={"false": "off", "none": "off"}),
+        "off, low or high. Stands for the two settings above, and moves a whole reply's thinking to `cursor_metadata`.",
+        "CURSORPIPE_THINKING_LEVEL",
+    )
+    display_reasoning: bool = setting(
+        True, values.boolean, "Show thinking at the start of a streamed answer.", "CURSOR_DISPLAY_REASONING"
+    )
+    collapsible_reasoning: bool = setting(
+        False, values.boolean, "Show it in a `<details>` block instead of a `<think>` block."
+    )
+    missing_reasoning_strategy: str = setting(
+        "reject",
+        values.choice("reject", "recover", "placeholder"),
+        "For a tool-call turn whose reasoning is not in the store: reject, recover or placeholder.",
+        "MISSING_REASONING_STRATEGY",
+    )
+    host: str = setting("127.0.0.1", values.host, "The address to listen on.", on_cursor=("CURSORPIPE_HOST",))
+    port: int = setting(
+        9000,
+        values.whole_number(0, 65535),
+        "The port to listen on; 0 takes a free one.",
+        on_cursor=("CURSORPIPE_PORT",),
+    )
+    tunnel: str = setting(
+        "ngrok",
+        values.choice("ngrok", "cloudflared", "none", aliases=_NO_TUNNEL),
+        "What opens the public URL: ngrok, cloudflared or none.",
+    )
+    ngrok: bool = setting(True, values.boolean, "The short form of `tunnel`: true is ngrok, and false is none.")
+    ngrok_url: str | None = setting(None, values.public_url, "A fixed public name that your ngrok account owns.")
+    access_token: tuple[str, ...] = setting(
+        (),
+        values.words,
+        "The only keys that clients may send, separated by commas.",
+        on_cursor=("CURSORPIPE_BEARER_TOKEN",),
+        secret=True,
+    )
+    api_key: str | None = setting(
+        None,
+        values.word,
+        "A DeepSeek key for the proxy to hold, so that it never passes through Cursor or the tunnel.",
+        secret=True,
+        flag=False,
+    )
+    cursor_api_key: str | None = setting(
+        None,
+        values.word,
+        "The key for the Cursor backend.",
+        on_cursor=("CURSOR_API_KEY", "CURSORPIPE_API_KEY"),
+        secret=True,
+        flag=False,
+    )
+    cors: bool = setting(False, values.boolean, "Let web pages of any origin call the API.")
+    request_timeout: float = setting(300.0, values.seconds, "Seconds without progress after which an answer fails.")
+    max_request_body_bytes: int = setting(
+        48 * MIB, values.whole_number(1), "The largest request. The default is DeepSeek's own limit."
+    )
+    reasoning_content_path: Path = setting(
+        Path("reasoning_content.sqlite3"), values.path, "The store.", "REASONING_CONTENT_PATH"
+    )
+    reasoning_cache_max_age_seconds: int = setting(
+        30 * 24 * 3600,
+        values.whole_number(0),
+        "Forget a reply this long after its last use; 0 is never.",
+        "REASONING_CACHE_MAX_AGE_SECONDS",
+    )
+    reasoning_cache_max_rows: int = setting(
+        100_000,
+        values.whole_number(0),
+        "Keep at most this many replies; 0 is any number.",
+        "REASONING_CACHE_MAX_ROWS",
+    )
+    prices_path: Path | None = setting(None, values.path, "A JSON file of prices that override the built-in ones.")
+    verbose: bool = setting(False, values.boolean, "Also log request and reply bodies. Keys are never logged.")
+    trace_dir: Path | None = setting(None, values.path, "Write one JSON file for each request to this folder.")
+
+    @property
+    def held_key(self) -> str | None:
+        """The key that the proxy itself sends upstream. Without one it forwards the client's."""
+        return self.cursor_api_key if self.backend == "cursor" else self.api_key
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.api_key, self.cursor_api_key, *self.access_token)))
+
+
+DECLARATIONS: dict[str, Declaration] = {item.name: item.metadata["declaration"] for item in fields(Settings)}
+MISSPELLINGS = {"collasible_reasoning": "collapsible_reasoning"}  # The original wrote this in users' files.
+CURSOR_DEFAULTS = {"port": 8080, "model": "composer-2.5", "display_reasoning": False, "tunnel": "none"}
+
+
+def default_text(name: str) -> str:
+    default = DECLARATIONS[name].default
+    if isinstance(default, bool):
+        return str(default).lower()
+    return str(default).removesuffix(".0") if default else ""
+
+
+def default_file() -> str:
+    """Every line is a comment, so that a later release's better defaults reach this file's user."""
+    entries = (f"# {item.help}\n# {name}: {default_text(name)}".rstrip() for name, item in DECLARATIONS.items())
+    header = "# deepseek-cursor-proxy. To change a setting, remove the # before its name and restart the proxy."
+    return "\n\n".join((header, *entries)) + "\n"

@@ -1,0 +1,99 @@
+"""Turns a setting's text into its value. A ValueError finishes the sentence "<name> ...", without the value."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+TRUE = ("true", "yes", "on", "y", "1")
+FALSE = ("false", "no", "off", "n", "0")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in TRUE + FALSE:
+        raise ValueError("must be true or false")
+    return text.lower() in TRUE
+
+
+def choice(*names: str, aliases: dict[str, str] | None = None) -> Callable[[str], str]:
+    known = {**{name: name for name in names}, **(aliases or {})}
+
+    def parse(text: str) -> str:
+        if text.lower() not in known:
+            raise ValueError(f"must be {', '.join(names[:-1])} or {names[-1]}")
+        return known[text.lower()]
+
+    return parse
+
+
+def whole_number(lowest: int, highest: int = 2**53) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\+?[0-9][0-9_]{0,20}(?<!_)(\.0+)?", text):
+            raise ValueError("must be a whole number, in digits only")
+        number = int(text.partition(".")[0].replace("_", ""))
+        if not lowest <= number <= highest:
+            raise ValueError(
+                f"must be from {lowest} to {highest}" if number > highest else f"must be at least {lowest}"
+            )
+        return number
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,7}\.?[0-9]{1,6}", text) or not 0 < float(text) <= 10**7:
+        raise ValueError("must be a number of seconds above 0, such as 300")
+    return float(text)
+
+
+def word(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("has a space or an invisible character in it; type or copy it again")
+    return text
+
+
+def words(text: str) -> tuple[str, ...]:
+    found = tuple(word(part.strip()) for part in text.split(",") if part.strip())
+    if not found:
+        raise ValueError("must hold at least one token")
+    return found
+
+
+def host(text: str) -> str:
+    if not re.fullmatch(
+        r"([\w-]{1,63}\.)*[\w-]{1,63}|\[?[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]?", text, re.ASCII
+    ):
+        raise ValueError("must be an address such as 127.0.0.1, without a scheme or a port")
+    return text.strip("[]")
+
+
+def url(text: str) -> str:
+    problem = ValueError("must be an address such as https://host.example, without a password or a query")
+    try:
+        parts = urlsplit(word(text))
+        is_usable = parts.scheme in ("http", "https") and host(parts.hostname or "") and parts.port != 0
+    except ValueError:
+        raise problem from None
+    if not is_usable or parts.username or parts.query or parts.fragment:
+        raise problem
+    return text.rstrip("/")
+
+
+def api_url(text: str) -> str:
+    return url(text).removesuffix("/chat/completions")
+
+
+def public_url(text: str) -> str:
+    """People paste the bare name from ngrok's dashboard, or the Base URL from Cursor."""
+    return url(text if "://" in text else f"https://{text}").removesuffix("/v1")
+
+
+def path(text: str) -> Path:
+    if not text.isprintable():
+        raise ValueError("has a control character in it; on Windows, put the path in single quotes")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError("starts with the home folder of an unknown user") from None

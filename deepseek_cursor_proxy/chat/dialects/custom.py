@@ -1,0 +1,94 @@
+"""Custom tools, such as Cursor's ApplyPatch, which take free text.
+
+DeepSeek sees a function with one string parameter. The client sees the bare text in `arguments`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+
+from ...errors import BadRequest
+from ...jsontext import JsonObject, parse_object, to_text
+from ..fields import as_text, optional
+from ..request import Call, Tool
+
+PARAMETER = "input"
+
+_OPENING = re.compile(rf'\s*\{{\s*"{PARAMETER}"\s*:\s*"')
+# As much of a JSON string as can be decoded now. The first half of an emoji waits for what follows it.
+_DECODABLE = re.compile(
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}'
+    r"|\\u[dD][89abAB][0-9a-fA-F]{2}(?:\\u[dD][c-fC-F][0-9a-fA-F]{2}|(?=[^\\]|\\[^u]|\\u.{4})))*"
+)
+
+
+def is_custom(item: JsonObject) -> bool:
+    return item.get("type") == "custom"
+
+
+def read_tool(item: JsonObject) -> Tool:
+    source = optional(item, "custom", dict) or item
+    name = optional(source, "name", str)
+    if not name:
+        raise BadRequest("name", "is missing: every tool needs a name.")
+    description = "The tool's whole input, as plain text."
+    text_format = optional(source, "format", dict) or {}
+    grammar = optional(text_format, "grammar", dict) or text_format
+    if grammar.get("definition"):
+        description += f" It must follow this {as_text(grammar.get('syntax'))} grammar:\n"
+        description += as_text(grammar["definition"])
+    schema = {
+        "type": "object",
+        "properties": {PARAMETER: {"type": "string", "description": description}},
+        "required": [PARAMETER],
+    }
+    return Tool(name, as_text(source.get("description")) or None, schema, is_custom=True)
+
+
+def read_call(item: JsonObject) -> Call:
+    source = optional(item, "custom", dict) or item
+    return Call(as_text(item.get("id")), as_text(source.get("name")), wrap(as_text(source.get("input"))))
+
+
+def wrap(text: str) -> str:
+    return to_text({PARAMETER: text})
+
+
+def is_wrapped(arguments: str) -> bool:
+    value = parse_object(arguments)
+    return len(value) == 1 and isinstance(value.get(PARAMETER), str)
+
+
+def unwrap(arguments: str) -> str:
+    unwrapper = Unwrapper()
+    return unwrapper.feed(arguments) + unwrapper.finish()
+
+
+class Unwrapper:
+    """Turns `{"input": "..."}` into the bare text while it streams, wherever the pieces are cut."""
+
+    def __init__(self) -> None:
+        self._pending = ""
+        self._is_in_text = False
+
+    def feed(self, piece: str) -> str:
+        self._pending += piece
+        if not self._is_in_text:
+            opening = _OPENING.match(self._pending)
+            if not opening:
+                return ""
+            self._is_in_text, self._pending = True, self._pending[opening.end() :]
+        ready = _DECODABLE.match(self._pending)
+        assert ready  # It also matches nothing.
+        self._pending = self._pending[ready.end() :]
+        return str(json.loads(f'"{ready[0]}"', strict=False))
+
+    def finish(self) -> str:
+        """What remains when the model did not keep to the schema. Nothing that it wrote is dropped."""
+        pending, self._pending = self._pending, ""
+        if self._is_in_text:
+            return "" if pending.startswith('"') else re.sub(r'"\s*\}\s*\Z', "", pending)
+        value = parse_object(pending)
+        text = next(iter(value.values())) if len(value) == 1 else value.get(PARAMETER)
+        return text if isinstance(text, str) else pending

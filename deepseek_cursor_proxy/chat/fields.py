@@ -1,0 +1,34 @@
+"""Typed access to a client's JSON. A wrong type is a 400 that names the field; null is absent."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from ..errors import BadRequest
+from ..jsontext import JsonObject, to_text
+
+T = TypeVar("T")
+
+_KINDS: dict[type, str] = {str: "a string", list: "an array", dict: "an object", bool: "true or false"}
+
+
+def optional(source: JsonObject, field: str, kind: type[T]) -> T | None:
+    value = source.get(field)
+    if value is None or isinstance(value, kind):
+        return value
+    raise BadRequest(field, f"must be {_KINDS[kind]}.")
+
+
+def objects(source: JsonObject, field: str) -> list[JsonObject]:
+    items: list[Any] = optional(source, field, list) or []
+    for item in items:
+        if not isinstance(item, dict):
+            raise BadRequest(f"{field}[{items.index(item)}]", "must be an object.")
+    return items
+
+
+def as_text(value: object) -> str:
+    """For ids, names and arguments in a history, where refusing an odd type would end the chat for good."""
+    if isinstance(value, str):
+        return value
+    return "" if value is None else to_text(value)

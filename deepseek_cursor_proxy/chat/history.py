@@ -1,0 +1,121 @@
+"""Repairs a history so that every call is followed by exactly one result.
+
+A client resends a broken history on every turn, so repairs are deterministic and lose no text.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import groupby, pairwise
+
+from .content import PART_SEPARATOR
+from .request import Call, Message
+
+NO_RESULT = "[No result was recorded for this call.]"
+STRAY_RESULT = "[The result of a tool call that is not in this conversation:]"
+
+
+def repair(messages: list[Message], notes: list[str]) -> list[Message]:
+    # Each call holds a slot after its turn until its result takes that slot, however late it comes.
+    slots: list[Message | Call] = []
+    slots_by_id: dict[str, list[int]] = {}
+    latest: list[tuple[str, int]] = []  # The last turn's calls: the client's id for each, and its slot.
+    strays = 0
+    for message in _with_pieces_joined(messages):
+        if message.role == "tool":
+            strays += not _place_result(message, slots, slots_by_id, latest)
+            continue
+        slots.append(message)
+        if message.calls:
+            latest = _open_slots(message, slots, slots_by_id)
+    unanswered = [index for index, slot in enumerate(slots) if isinstance(slot, Call)]
+    if unanswered:
+        notes.append(f"{len(unanswered)} tool calls had no result")
+    if strays:
+        notes.append(f"{strays} tool results had no call and went up as text")
+    return [Message("tool", NO_RESULT, call_id=slot.id) if isinstance(slot, Call) else slot for slot in slots]
+
+
+def _open_slots(turn: Message, slots: list[Message | Call], slots_by_id: dict[str, list[int]]) -> list[tuple[str, int]]:
+    """Give each of the turn's calls a slot and an id of its own."""
+    opened = []
+    first_with_id: dict[str, Call] = {}
+    kept = []
+    for call in turn.calls:
+        client_id = call.id
+        twin = first_with_id.setdefault(client_id, call)
+        if twin is call:
+            slots_by_id[client_id] = []
+        elif client_id and twin == call:
+            continue
+        if twin is not call or not client_id:
+            call = replace(call, id=f"unnamed_{len(slots)}")
+        slots_by_id[client_id].append(len(slots))
+        opened.append((client_id, len(slots)))
+        slots.append(call)
+        kept.append(call)
+    turn.calls = kept
+    return opened
+
+
+def _place_result(
+    result: Message,
+    slots: list[Message | Call],
+    slots_by_id: dict[str, list[int]],
+    latest: list[tuple[str, int]],
+) -> bool:
+    if result.call_id and result.call_id in slots_by_id:
+        candidates = slots_by_id[result.call_id]
+    else:  # Where either side has no id, the tool's name and then the order decide.
+        candidates = [
+            index
+            for client_id, index in latest
+            if not (client_id and result.call_id) and result.name in ("", slots[index].name)
+        ]
+    for index in candidates:
+        call = slots[index]
+        if isinstance(call, Call):
+            result.call_id = call.id
+            slots[index] = result
+            return True
+    parts = [STRAY_RESULT, *result.parts] if result.parts else ()
+    slots.append(Message("user", STRAY_RESULT + PART_SEPARATOR + result.text, parts=parts))
+    return False
+
+
+def _with_pieces_joined(messages: list[Message]) -> list[Message]:
+    """Join neighbouring assistant messages whose shape alone proves that they were one turn.
+
+    Where only the store can tell, reasoning.pieces does it.
+    """
+    if not any(first.role == second.role == "assistant" for first, second in pairwise(messages)):
+        return messages
+    runs = [list(run) for _, run in groupby(messages, key=lambda message: message.role)]
+    joined: list[Message] = []
+    for run, following in zip(runs, [*runs[1:], []], strict=True):
+        answered = {message.call_id for message in following if message.role == "tool"}
+        joined.append(run[0])
+        for message in run[1:]:
+            if message.role == "assistant" and _is_unfinished(joined[-1], answered):
+                joined[-1] = join_turns(joined[-1], message)
+            else:
+                joined.append(message)
+    return joined
+
+
+def _is_unfinished(turn: Message, answered_later: set[str]) -> bool:
+    if turn.calls:
+        return any(call.id in answered_later for call in turn.calls)
+    return turn.reasoning is not None and not turn.text
+
+
+def join_turns(first: Message, second: Message) -> Message:
+    texts = dict.fromkeys(filter(None, (first.text, second.text)))  # Some clients repeat it on each piece.
+    reasoning = "".join(dict.fromkeys(filter(None, (first.reasoning, second.reasoning))))
+    return Message(
+        "assistant",
+        PART_SEPARATOR.join(texts),
+        calls=[*first.calls, *second.calls],
+        reasoning=reasoning or None,
+        parts=[*first.parts, *second.parts],
+    )

@@ -1,0 +1,66 @@
+"""The mirror: a copy of the reasoning at the start of the answer, for clients that show only `content`."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+
+class Markup(NamedTuple):
+    opener: str
+    closing_tag: str
+
+
+THINK = Markup("<think>\n", "</think>")
+DETAILS = Markup("<details>\n<summary>Thinking</summary>\n\n", "</details>")
+
+_BLOCK = "|".join(rf"{opener}.*?(?:{closing_tag}|\Z)" for opener, closing_tag in (THINK, DETAILS))
+_LEADING_BLOCK = re.compile(rf"\A(?:{_BLOCK})", re.DOTALL)
+_LEADING_BLOCKS = re.compile(rf"\A(?:(?:{_BLOCK})\s*)+", re.DOTALL)
+
+# Matches up to the `>`: the last moment at which a tag that is split over chunks can still be broken.
+# A quoted <details> would take the block's own closing tag, so it counts too.
+_TAG = re.compile(r"(?:</think|</?details)\s?(?=>)", re.IGNORECASE)
+_LONGEST_TAG = len("</details ")
+
+
+class Mirror:
+    """Builds one leading block as the reasoning arrives. It holds nothing back."""
+
+    def __init__(self, markup: Markup) -> None:
+        self._markup = markup
+        self._is_open = False
+        self._is_over = False
+        self._tail = ""
+
+    def show(self, reasoning: str) -> str:
+        if self._is_over:
+            return ""
+        already_shown = len(self._tail)
+        recent = self._tail + reasoning
+        self._tail = recent[-_LONGEST_TAG:]
+        if ">" in reasoning:
+            defused = _TAG.sub(lambda tag: tag[0] + ("\u200b" if tag.end() >= already_shown else ""), recent)
+            reasoning = defused[already_shown:]
+        if self._is_open:
+            return reasoning
+        self._is_open = True
+        return self._markup.opener + reasoning
+
+    def close(self) -> str:
+        was_open, self._is_open, self._is_over = self._is_open, False, True
+        return f"\n{self._markup.closing_tag}\n\n" if was_open else ""
+
+
+def without_mirror(text: str) -> str:
+    """Remove one leading block, closed or not, or the newlines that remain where Cursor has removed it."""
+    return (_LEADING_BLOCK.sub("", text, count=1) if text.startswith("<") else text).lstrip("\n")
+
+
+def comparable_text(text: str) -> str:
+    """A turn's text in a form that is the same whichever leading blocks a client kept.
+
+    A reply may itself begin with a tag like ours. It still matches, and then its stored text goes up.
+    """
+    text = text.strip()
+    return _LEADING_BLOCKS.sub("", text, count=1) if text.startswith("<") else text

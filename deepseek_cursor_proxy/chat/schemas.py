@@ -1,0 +1,232 @@
+"""Makes a tool's loose JSON Schema valid, since DeepSeek checks it against the 2020-12 meta-schema.
+
+A valid schema passes unchanged. A keyword that cannot be mended moves into the description, where the
+model still reads it.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+from ..jsontext import JsonObject, parse, parse_object, to_text
+from .fields import as_text
+
+_TYPES = {
+    **{name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null")},
+    **dict.fromkeys(("str", "text"), "string"),
+    **dict.fromkeys(("int", "long"), "integer"),
+    **dict.fromkeys(("float", "double"), "number"),
+    **dict.fromkeys(("list", "tuple"), "array"),
+    "bool": "boolean",
+    "dict": "object",
+    "none": "null",
+}
+_KNOWN_DRAFTS = ("http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema")
+
+
+class _Unusable(Exception):
+    """A keyword's value cannot be mended."""
+
+
+def valid_parameters(schema: object) -> JsonObject:
+    """The schema of a function's arguments, whose root DeepSeek wants to be `"type": "object"`."""
+    if isinstance(schema, str):
+        schema = parse_object(schema)
+    root = schema if isinstance(schema, dict) else {}
+    mended = _mend(root, root)
+    declared = mended.get("type", ["object"])
+    if declared != "object":
+        if "object" not in declared:
+            _describe(mended, "type", declared)
+        mended["type"] = "object"
+    return mended
+
+
+def _mend(schema: JsonObject, root: JsonObject) -> JsonObject:
+    mended: JsonObject = {}
+    unusable = []
+    for keyword, value in _modernised(schema).items():
+        check = _KEYWORDS.get(keyword)
+        if keyword == "$schema" and (schema is not root or value not in _KNOWN_DRAFTS):
+            continue
+        if check is None:
+            mended[keyword] = value
+        elif value is not None:
+            try:
+                mended[keyword] = check(value, root)
+            except _Unusable:
+                unusable.append((keyword, value))
+    for keyword, value in unusable:
+        _describe(mended, keyword, value)
+    return mended
+
+
+def _describe(schema: JsonObject, keyword: str, value: object) -> None:
+    schema["description"] = f"{schema.get('description', '')} ({keyword}: {to_text(value)})".lstrip()
+
+
+def _modernised(schema: JsonObject) -> JsonObject:
+    """Rewrite the forms of drafts 3 to 7 that 2020-12 refuses."""
+    schema = dict(schema)
+    for keyword in ("$id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary"):
+        schema.pop(keyword, None)  # They say nothing to the model, and would rebase `$ref`.
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema.pop("items")
+        schema["items"] = schema.pop("additionalItems", None)
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(flag), bool):
+            schema[flag] = schema.pop(bound, None) if schema[flag] else None
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]  # The parent has taken it over.
+    if isinstance(properties := schema.get("properties"), dict):
+        flagged = [
+            name for name, inner in properties.items() if isinstance(inner, dict) and inner.get("required") is True
+        ]
+        if flagged:
+            schema["required"] = _as_list(schema.get("required") or [], schema) + flagged
+    return schema
+
+
+def _subschema(value: Any, root: JsonObject) -> JsonObject | bool:
+    if isinstance(value, bool):
+        return value
+    if value in ("true", "false"):
+        return bool(value == "true")
+    if isinstance(value, dict):
+        return _mend(value, root)
+    if isinstance(value, str) and value.lower() in _TYPES:
+        return {"type": _TYPES[value.lower()]}
+    return {} if value is None else {"description": as_text(value)}
+
+
+def _subschema_list(value: Any, root: JsonObject) -> list[JsonObject | bool]:
+    if not value:
+        raise _Unusable
+    return [_subschema(inner, root) for inner in _as_list(value, root)]
+
+
+def _subschema_map(value: Any, root: JsonObject) -> JsonObject:
+    if value == []:  # How PHP and Lua write an empty object.
+        return {}
+    if not isinstance(value, dict):
+        raise _Unusable
+    return {name: _subschema(inner, root) for name, inner in value.items()}
+
+
+def _pattern_map(value: Any, root: JsonObject) -> JsonObject:
+    return {_pattern(pattern, root): inner for pattern, inner in _subschema_map(value, root).items()}
+
+
+def _dependencies(value: Any, root: JsonObject) -> JsonObject:
+    if not isinstance(value, dict):
+        raise _Unusable
+    return {name: (_names if isinstance(inner, list) else _subschema)(inner, root) for name, inner in value.items()}
+
+
+def _names_map(value: Any, root: JsonObject) -> JsonObject:
+    if not isinstance(value, dict):
+        raise _Unusable
+    return {name: _names(inner, root) for name, inner in value.items()}
+
+
+def _as_list(value: Any, root: JsonObject) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _names(value: Any, root: JsonObject) -> list[str]:
+    return list(dict.fromkeys(as_text(name) for name in _as_list(value, root) if name is not None))
+
+
+def _type(value: Any, root: JsonObject) -> str | list[str]:
+    names = [_TYPES.get("null" if name is None else as_text(name).lower(), "") for name in _as_list(value, root)]
+    if not names or not all(names):
+        raise _Unusable
+    return list(dict.fromkeys(names)) if isinstance(value, list) else names[0]
+
+
+def _text(value: Any, root: JsonObject) -> str:
+    return as_text(value)
+
+
+def _literal(is_valid: Callable[[Any], bool]) -> Callable[[Any, JsonObject], Any]:
+    """A number or a boolean, which may have been written in quotes."""
+
+    def check(value: Any, root: JsonObject) -> Any:
+        try:
+            value = parse(value) if isinstance(value, str) else value
+        except ValueError:
+            raise _Unusable from None
+        if not is_valid(value):
+            raise _Unusable
+        return value
+
+    return check
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _pattern(value: Any, root: JsonObject) -> str:
+    """Accept only what both Python and JavaScript read as a regular expression."""
+    if not isinstance(value, str):
+        raise _Unusable
+    # Escapes are taken whole, so that an escaped backslash does not start another.
+    for token in re.findall(r"\\.|\(\?[^:=!<]|\{,|\[\^?\]", value):
+        if not re.fullmatch(r"\\(?:[bBdDsSwWfnrtvxupP]|[^0-9A-Za-z])", token):
+            raise _Unusable
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # Python warns of classes that other engines read differently.
+            re.compile(re.sub(r"\\[pP]\{[LNPSZMC][a-z]?\}", r"\\w", re.sub(r"\(\?<(?=\w)", "(?P<", value)))
+    except (re.error, Warning, OverflowError, RecursionError):
+        raise _Unusable from None
+    return value
+
+
+def _reference(value: Any, root: JsonObject) -> str:
+    """DeepSeek fetches nothing, so only a pointer to a part of this schema can stand."""
+    if not isinstance(value, str) or not re.fullmatch(r"#(?:/(?:[\w.~$:@()-]|%[0-9A-Fa-f]{2})+)*", value, re.ASCII):
+        raise _Unusable
+    target: Any = root
+    for step in unquote(value).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): inner for index, inner in enumerate(target)}
+        elif isinstance(target, dict) and isinstance(target.get("items"), list) and step == "items":
+            raise _Unusable  # It is about to be renamed.
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    if not isinstance(target, dict | bool):
+        raise _Unusable
+    return value
+
+
+_KEYWORDS: dict[str, Callable[[Any, JsonObject], Any]] = {
+    keyword: check
+    for check, keywords in (
+        (_subschema, "items additionalItems additionalProperties contains propertyNames not if then else"),
+        (_subschema, "unevaluatedItems unevaluatedProperties contentSchema"),
+        (_subschema_list, "allOf anyOf oneOf prefixItems"),
+        (_subschema_map, "properties $defs definitions dependentSchemas"),
+        (_pattern_map, "patternProperties"),
+        (_dependencies, "dependencies"),
+        (_names_map, "dependentRequired"),
+        (_names, "required"),
+        (_type, "type"),
+        (_as_list, "enum examples"),
+        (_text, "title description format $comment contentEncoding contentMediaType"),
+        (_pattern, "pattern"),
+        (_reference, "$ref $dynamicRef $recursiveRef"),
+        (_literal(_is_number), "minimum maximum exclusiveMinimum exclusiveMaximum"),
+        (_literal(lambda value: _is_number(value) and value > 0), "multipleOf"),
+        (
+            _literal(lambda value: _is_number(value) and 0 <= value < 2**63 and value == int(value)),
+            "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
+        ),
+        (_literal(lambda value: isinstance(value, bool)), "uniqueItems deprecated readOnly writeOnly"),
+    )
+    for keyword in keywords.split()
+}

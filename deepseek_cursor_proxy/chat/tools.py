@@ -1,0 +1,113 @@
+"""A request's tools and tool choice, under names that DeepSeek accepts."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Container
+from functools import lru_cache
+
+from ..errors import BadRequest
+from ..jsontext import JsonObject, is_deeper_than, parse, to_text, utf8
+from ..limits import MAX_JSON_DEPTH
+from . import dialects
+from .dialects import custom
+from .fields import as_text, objects, optional
+from .request import Message, Tool, Toolbox
+from .schemas import valid_parameters
+
+_LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_CACHEABLE_CHARS = 512 * 1024
+
+
+def read_toolbox(body: JsonObject) -> Toolbox:
+    """An agent sends the same tools with every step, so the work on them is remembered."""
+    tools = to_text(objects(body, "tools"))
+    return _toolbox(tools) if len(tools) < _CACHEABLE_CHARS else _toolbox.__wrapped__(tools)
+
+
+@lru_cache(maxsize=16)
+def _toolbox(tools_json: str) -> Toolbox:
+    items = parse(tools_json)
+    if is_deeper_than(items, MAX_JSON_DEPTH):
+        raise BadRequest("tools", f"is nested more than {MAX_JSON_DEPTH} levels deep.")
+    tools: dict[str, Tool] = {}
+    left_out = []
+    for index, item in enumerate(items):
+        try:
+            found = dialects.read_tools(item)
+        except BadRequest as error:
+            raise error.inside(f"tools[{index}]") from None
+        if not found:
+            left_out.append(as_text(item.get("type")))
+        for tool in found:
+            tools.setdefault(tool.name, tool)  # A client could not tell two of one name apart either.
+    names = {name: legal_name(name, tools) for name in tools}
+    strict = all(tool.strict for tool in tools.values())  # DeepSeek refuses a mixture.
+    return Toolbox(
+        definitions={names[name]: _definition(tool, names[name], strict) for name, tool in tools.items()},
+        upstream_names=names,
+        client_names={upstream: name for name, upstream in names.items()},
+        custom=frozenset(names[name] for name, tool in tools.items() if tool.is_custom),
+        left_out=tuple(left_out),
+    )
+
+
+def legal_name(name: str, taken: Container[str] = ()) -> str:
+    """The name depends on no other tool, so it stays the same when a mode switch changes the list."""
+    if _LEGAL_NAME.fullmatch(name):
+        return name
+    legal = f"{re.sub(r'[^a-zA-Z0-9_-]', '_', name)[:55]}_{hashlib.sha256(utf8(name)).hexdigest()[:8]}"
+    while legal in taken:
+        legal += "_"
+    return legal
+
+
+def _definition(tool: Tool, name: str, strict: bool) -> JsonObject:
+    function: JsonObject = {"name": name}
+    if tool.description is not None:
+        function["description"] = tool.description
+    if tool.schema is not None:
+        function["parameters"] = valid_parameters(tool.schema)
+    if strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}
+
+
+def use_upstream_forms(messages: list[Message], toolbox: Toolbox) -> None:
+    """Rewrite past calls as DeepSeek made them."""
+    for message in messages:
+        for call in message.calls:
+            call.name = toolbox.upstream_names.get(call.name) or legal_name(call.name)
+            if call.name in toolbox.custom and not custom.is_wrapped(call.arguments):
+                call.arguments = custom.wrap(call.arguments)
+
+
+def read_choice(body: JsonObject, toolbox: Toolbox) -> tuple[list[JsonObject], str | JsonObject | None]:
+    """The tools that the request allows, and its `tool_choice`."""
+    tools = list(toolbox.definitions.values())
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = optional(choice, "allowed_tools", dict) or choice
+        names = {_chosen_name(tool, toolbox) for tool in objects(allowed, "tools")}
+        tools = [definition for name, definition in toolbox.definitions.items() if name in names]
+        choice = allowed.get("mode", "auto")
+    elif isinstance(choice, dict) and choice.get("type") in ("auto", "none", "any", "required"):
+        choice = choice["type"]
+    elif isinstance(choice, dict):
+        return tools, {"type": "function", "function": {"name": _chosen_name(choice, toolbox)}}
+    if choice in (None, "auto", "none"):
+        return tools, choice if tools else None
+    if choice not in ("any", "required"):
+        raise BadRequest("tool_choice", 'must be "auto", "none", "required" or an object that names a tool.')
+    if not tools:
+        raise BadRequest("tool_choice", "requires a tool call, but the request has no `tools`.")
+    return tools, "required"
+
+
+def _chosen_name(choice: JsonObject, toolbox: Toolbox) -> str:
+    inner = choice.get("function") or choice.get("custom")
+    name = as_text((inner if isinstance(inner, dict) else choice).get("name"))
+    if name not in toolbox.upstream_names:
+        raise BadRequest("tool_choice", f"names {to_text(name[:128])}, which is not among the request's `tools`.")
+    return toolbox.upstream_names[name]

@@ -1,0 +1,145 @@
+"""The short keys under which a reply is stored and later sought.
+
+They are part of the store's format: a change here makes every stored reply a miss.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+
+from ..chat.dialects import custom
+from ..chat.mirror import comparable_text
+from ..chat.request import Call, Message
+from ..jsontext import utf8
+
+KEY_BYTES = 16
+NO_OWNER = b""  # The scope of turns imported from the original, whose rows do not say whose they are.
+
+_decode = json.JSONDecoder(parse_int=float).decode  # Numbers by value: JavaScript returns 1.0 as 1.
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+_RANDOM_ID = re.compile(r".*[A-Za-z0-9]{20}|(?!.*[:_.-][0-9]{1,3}\Z).{16}", re.DOTALL)
+
+
+def scope_of(api_key: str) -> bytes:
+    return sha256(b"scope:" + utf8(api_key)).digest()
+
+
+def comparable_arguments(arguments: str) -> str:
+    # Short ones return with every step of a chat. Long ones are whole files, and not worth their memory.
+    return _comparable(arguments) if len(arguments) < 1024 else _comparable.__wrapped__(arguments)
+
+
+@lru_cache(maxsize=8192)
+def _comparable(arguments: str) -> str:
+    try:
+        value = _decode(arguments.strip() or "{}")
+        if isinstance(value, dict):
+            return _encode(value)
+    except (ValueError, RecursionError):
+        pass
+    # A custom tool's bare text, so that it still matches after a mode switch has removed that tool.
+    return _encode({custom.PARAMETER: arguments})
+
+
+def call_signature(call: Call) -> str:
+    return f"{call.name}\0{comparable_arguments(call.arguments)}\0"
+
+
+def turn_signature(turn: Message) -> str:
+    """What a turn says and does, without its reasoning, mirror or call ids."""
+    text = comparable_text(turn.text) if turn.text else ""
+    return f"{len(text)}:{text}" + "".join([call_signature(call) for call in turn.calls])
+
+
+def is_random(call_id: str) -> bool:
+    """False for `call_0`, and for counters such as `functions.AskUserQuestion:1`."""
+    return _RANDOM_ID.match(call_id) is not None
+
+
+@dataclass(slots=True)
+class Position:
+    """Where a turn stands in its chat."""
+
+    scope: bytes
+    place: bytes  # A rolling hash of the scope and everything before the turn.
+    previous_turn: Message | None
+    last_user_message: Message | None
+
+
+@dataclass(slots=True)
+class Turn:
+    index: int  # In the request's messages.
+    message: Message
+    signature: str
+    position: Position
+
+
+def locate(messages: list[Message], scope: bytes) -> tuple[list[Turn], Position]:
+    """Every turn's position, and that of the reply to come, in one pass."""
+    turns = []
+    place, previous, asked = scope, None, None
+    unhashed: list[str] = []
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            place = sha256(place + utf8("".join(unhashed))).digest()
+            signature = turn_signature(message)
+            turns.append(Turn(index, message, signature, Position(scope, place, previous, asked)))
+            previous, unhashed = message, [f"assistant{len(signature)}:", signature]
+        else:
+            text = message.text.strip()
+            unhashed += (f"{message.role}{len(text)}:", text)
+            if message.parts:
+                unhashed += (f"image{len(image.url)}:{image.url}" for image in message.images)
+            if message.role == "user":
+                asked = message
+    return turns, Position(scope, sha256(place + utf8("".join(unhashed))).digest(), previous, asked)
+
+
+def _key(base: bytes, text: str) -> bytes:
+    return sha256(base + utf8(text)).digest()[:KEY_BYTES]
+
+
+def _ids(turn: Message) -> str:
+    return "\0".join([call.id for call in turn.calls])
+
+
+def exact_key(turn: Turn, model_settings: str) -> bytes:
+    """Rung 1."""
+    return _key(turn.position.place, f"exact\0{model_settings}\0{_ids(turn.message)}\0{turn.signature}")
+
+
+def call_key(scope: bytes, call: Call, question: str = "") -> bytes:
+    return _key(scope, f"call\0{call.id}\0{call_signature(call)}{question}")
+
+
+def portable_keys(turn: Turn) -> list[bytes]:
+    """Rung 2 for a turn with calls, rung 3 for a plain answer: the keys that hold wherever the turn moves."""
+    position = turn.position
+    if turn.message.calls:
+        return [
+            call_key(position.scope, call, "" if is_random(call.id) else _question(position))
+            for call in turn.message.calls
+        ]
+    previous = position.previous_turn
+    before = f"turn\0{_ids(previous)}\0{turn_signature(previous)}" if previous else _question(position)
+    return [_key(position.scope, f"answer\0{turn.signature}{before}")]
+
+
+def imported_keys(turn: Message) -> list[bytes]:
+    return [call_key(NO_OWNER, call) for call in turn.calls if is_random(call.id)]
+
+
+def place_key(position: Position) -> bytes:
+    """Rungs 4 and 5, which then compare the few replies that were made at that place."""
+    return position.place[:KEY_BYTES]
+
+
+def _question(position: Position) -> str:
+    message = position.last_user_message
+    if message is None:
+        return "user\0"
+    return "\0".join(("user", message.typed_text, *(image.url for image in message.images)))

@@ -1,0 +1,138 @@
+"""The matching ladder: which stored reply, if any, each turn of a request is. Doubt is a miss.
+
+docs/how-it-works.md has the table of rungs. Each rung is one batched look-up, for the turns still unmatched.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..chat.mirror import comparable_text
+from ..chat.request import Call, Message
+from ..chat.wire import decode_turn
+from . import fingerprints
+from .fingerprints import Turn, call_signature, turn_signature
+
+
+@dataclass(slots=True)
+class StoredReply:
+    id: int | None  # None until it has been written.
+    used_at: int
+    interrupted: bool
+    reasoning_chars: int
+    encoded: bytes  # The turn as it goes upstream. Rung 1 sends it without even parsing it.
+    _decoded: Message | None = None
+
+    @property
+    def turn(self) -> Message:
+        self._decoded = self._decoded or decode_turn(self.encoded)
+        return self._decoded
+
+
+class Match(NamedTuple):
+    rung: int
+    reply: StoredReply
+    new_keys: Sequence[bytes] = ()  # Portable keys that would find it sooner next time.
+
+
+Lookup = Callable[[list[bytes]], Mapping[bytes, Sequence[StoredReply]]]
+
+
+def climb(turns: list[Turn], model_settings: str, lookup: Lookup) -> dict[int, Match]:
+    """The matches, by each turn's index in the request."""
+    keys = [fingerprints.exact_key(turn, model_settings) for turn in turns]
+    found = lookup(keys)
+    matches = {turn.index: Match(1, found[key][-1]) for turn, key in zip(turns, keys, strict=True) if key in found}
+    if len(matches) == len(turns):
+        return matches
+
+    def candidates(keys_of: Callable[[Turn], list[bytes]]) -> list[tuple[Turn, list[StoredReply]]]:
+        wanted = [(turn, keys_of(turn)) for turn in turns if turn.index not in matches]
+        found = lookup([key for _, keys in wanted for key in keys])
+        return [(turn, [reply for key in keys for reply in found.get(key, ())]) for turn, keys in wanted]
+
+    portable = _unshared_portable_keys(turns)
+    doubted: dict[int, set[int | None]] = {}
+    for turn, replies in candidates(lambda turn: portable[turn.index]):
+        if reply := _undisputed(replies):
+            matches[turn.index] = Match(2 if turn.message.calls else 3, reply)
+        else:
+            doubted[turn.index] = {reply.id for reply in replies}
+    for turn, replies in candidates(lambda turn: fingerprints.imported_keys(turn.message)):
+        if not doubted[turn.index] and (reply := _undisputed(replies)):
+            matches[turn.index] = Match(2, reply)
+    for turn, replies in candidates(lambda turn: [fingerprints.place_key(turn.position)]):
+        for rung, fits in ((4, _is_same), (5, _is_beginning)):
+            if reply := _undisputed([reply for reply in replies if fits(turn, reply)]):
+                new_keys = () if reply.id in doubted[turn.index] else portable[turn.index]
+                matches[turn.index] = Match(rung, reply, new_keys)
+                break
+    return matches
+
+
+def _unshared_portable_keys(turns: list[Turn]) -> dict[int, list[bytes]]:
+    """Without random ids, two turns of one chat can have the same key while the store knows only one of them."""
+    keys = {turn.index: fingerprints.portable_keys(turn) for turn in turns}
+    uses = Counter([key for turn_keys in keys.values() for key in turn_keys])
+    for turn in turns if len(uses) < uses.total() else ():
+        if not any(fingerprints.is_random(call.id) for call in turn.message.calls):
+            keys[turn.index] = [key for key in keys[turn.index] if uses[key] == 1]
+    return keys
+
+
+def _undisputed(replies: list[StoredReply]) -> StoredReply | None:
+    if replies and all(reply.turn.reasoning == replies[-1].turn.reasoning for reply in replies[:-1]):
+        return replies[-1]
+    return None
+
+
+def _is_same(turn: Turn, reply: StoredReply) -> bool:
+    return turn.signature == turn_signature(reply.turn)
+
+
+def _is_beginning(turn: Turn, reply: StoredReply) -> bool:
+    text, calls = comparable_text(turn.message.text), turn.message.calls
+    if not (text or calls) or len(calls) > len(reply.turn.calls):
+        return False
+    may_be_cut = reply.interrupted or bool(text)
+    return comparable_text(reply.turn.text).startswith(text) and all(
+        call_signature(call) == call_signature(stored) or (may_be_cut and _begins(call, stored))
+        for call, stored in zip(calls, reply.turn.calls, strict=False)
+    )
+
+
+def _begins(call: Call, stored: Call) -> bool:
+    """A client may compact the arguments that it got, and close the JSON that Stop left open."""
+    kept, whole = "".join(call.arguments.split()), "".join(stored.arguments.split())
+    if call.name != stored.name:
+        return False
+    return kept == "{}" or whole.startswith(kept) or (not whole.endswith("}") and whole.startswith(kept.rstrip('"]}')))
+
+
+def restored(sent: Message, match: Match) -> Message:
+    """The client's turn with its reasoning, and with the stored wording wherever the two mean the same.
+
+    The stored wording is what DeepSeek's context cache holds.
+    """
+    if match.rung == 1 and sent.reasoning is None and not sent.is_prefix:
+        sent.encoded = match.reply.encoded
+        return sent
+    stored = match.reply.turn
+    reasoning = stored.reasoning or ""
+    if sent.reasoning is not None and sent.reasoning.replace("\u200b", "").strip() != reasoning.strip():
+        reasoning = sent.reasoning  # The client's own stands, unless it is only a trimmed copy.
+    text = stored.text if comparable_text(sent.text) == comparable_text(stored.text) else sent.text
+    calls = [_as_stored(call, stored.calls) for call in sent.calls]
+    if (text, calls, reasoning) == (stored.text, stored.calls, stored.reasoning) and not sent.is_prefix:
+        return stored
+    return replace(sent, text=text, calls=calls, reasoning=reasoning)
+
+
+def _as_stored(call: Call, stored_calls: Sequence[Call]) -> Call:
+    signature = call_signature(call)
+    twins = [stored for stored in stored_calls if call_signature(stored) == signature]
+    twin = next((stored for stored in twins if stored.id == call.id), twins[0] if twins else call)
+    return Call(call.id, call.name, twin.arguments)

@@ -1,0 +1,65 @@
+"""The table that yxlao/deepseek-cursor-proxy left in the same file. Only clearing the store changes it."""
+
+from __future__ import annotations
+
+import sqlite3
+
+from ..chat.dialects import plain
+from ..chat.fields import as_text, objects
+from ..chat.request import Message
+from ..database import Database
+from ..errors import BadRequest
+from ..jsontext import parse_object
+from .fingerprints import imported_keys
+from .store import Record, insert, storable
+
+_TABLE = "reasoning_cache"
+
+
+def import_once(database: Database) -> int:
+    """Copy its tool-call turns, and return how many."""
+    return database.write(_import) if database.run(_is_waiting) else 0
+
+
+def clear(database: Database) -> None:
+    if database.run(_has_table):
+        database.write(lambda connection: connection.execute(f"DELETE FROM {_TABLE}"))
+
+
+def _has_table(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (_TABLE,)).fetchall())
+
+
+def _is_waiting(connection: sqlite3.Connection) -> bool:
+    return (
+        _has_table(connection)
+        and not connection.execute("SELECT 1 FROM imports WHERE source = ?", (_TABLE,)).fetchall()
+    )
+
+
+def _import(connection: sqlite3.Connection) -> int:
+    if not _is_waiting(connection):
+        return 0
+    # It stored each turn many times, some of them while the calls were still streaming.
+    fullest: dict[tuple[str, str | None], Message] = {}
+    for reasoning, message_json in connection.execute(f"SELECT reasoning, message_json FROM {_TABLE}"):
+        turn = _read_row(str(reasoning), str(message_json))
+        if turn and imported_keys(turn):
+            identity = (turn.calls[0].id, turn.reasoning)
+            fullest[identity] = max(fullest.get(identity, turn), turn, key=_fullness)
+    insert([Record(storable(turn), imported_keys(turn)) for turn in fullest.values()], connection)
+    connection.execute("INSERT INTO imports VALUES (?)", (_TABLE,))
+    return len(fullest)
+
+
+def _read_row(reasoning: str, message_json: str) -> Message | None:
+    item = parse_object(message_json)
+    try:
+        calls = [plain.read_call(call) for call in objects(item, "tool_calls")]
+    except BadRequest:
+        return None
+    return Message("assistant", as_text(item.get("content")), calls, reasoning=reasoning)
+
+
+def _fullness(turn: Message) -> tuple[int, int]:
+    return len(turn.calls), len(turn.text) + sum(len(call.arguments) for call in turn.calls)

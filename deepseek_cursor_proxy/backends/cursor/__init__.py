@@ -1,0 +1,1 @@
+"""Cursor's own models, through the bridge that ships in the `cursor-sdk` package."""

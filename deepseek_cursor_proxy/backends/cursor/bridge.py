@@ -1,0 +1,202 @@
+"""One run of the bridge process, and the supervisor that replaces it when it dies."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from ... import processes
+from ...chat.fields import as_text
+from ...connections import Exchange, Pool
+from ...errors import SetupError, UpstreamError
+from ...flight import Flight
+from ...jsontext import JsonObject, encode, parse_object
+from . import confinement, rpc
+
+log = logging.getLogger(__name__)
+
+_NAME = "cursor-sdk-bridge"
+_READY = f"{_NAME} ready "
+_START_SECONDS = 30
+_SILENCE_SECONDS = 60  # A live bridge sends a keep-alive every 15 s.
+# The bridge does not watch its parent. This shell sees its input close even if we die by kill -9.
+_WATCHDOG = 'read line; kill -s KILL -- "-$1"; rm -rf -- "$2"'
+
+
+def find_launcher() -> str:
+    if named := os.environ.get("CURSOR_SDK_BRIDGE_BIN"):
+        if found := shutil.which(os.path.expanduser(named)):
+            return os.path.abspath(found)
+        raise SetupError(f"CURSOR_SDK_BRIDGE_BIN names {named}, which is not a program. Correct it, or unset it.")
+    package = importlib.util.find_spec("cursor_sdk")  # This imports nothing.
+    bundled = [
+        os.path.join(folder, "_vendor", "bridge", "bin")
+        for folder in (package and package.submodule_search_locations) or ()
+    ]
+    if found := shutil.which(_NAME, path=os.pathsep.join((*bundled, os.environ.get("PATH", os.defpath)))):
+        return os.path.abspath(found)
+    raise SetupError(
+        "The Cursor backend needs Cursor's bridge. Run `pip install cursor-sdk`, or set CURSOR_SDK_BRIDGE_BIN."
+    )
+
+
+class Bridge:
+    def __init__(self, launcher: str) -> None:
+        self.has_ended = threading.Event()
+        self._root = Path(tempfile.mkdtemp(prefix="deepseek-cursor-proxy-")).resolve()
+        self.workspace = confinement.furnish(self._root)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(shutil.rmtree, self._root, ignore_errors=True)
+        try:
+            self._start(launcher)
+            self._check_that_tools_are_honoured()
+        except (OSError, UpstreamError) as error:
+            self.close()
+            raise SetupError(f"Cannot start the Cursor bridge {launcher}: {error}") from None
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: str, message: JsonObject, flight: Flight | None = None) -> JsonObject:
+        with self._post(method, encode(message), "application/json", flight or Flight()) as exchange:
+            reply = parse_object(exchange.body().decode(errors="replace"))
+            status = exchange.response.status
+        if status != 200:
+            raise rpc.failure(as_text(reply.get("code")), as_text(reply.get("message")) or f"HTTP {status}")
+        return reply
+
+    def stream(self, method: str, message: JsonObject, flight: Flight) -> AbstractContextManager[Exchange]:
+        return self._post(method, rpc.frame(message), "application/connect+json", flight)
+
+    def is_responsive(self) -> bool:
+        probe = Pool(self._url, timeout=3)
+        try:
+            with probe.request(
+                "POST",
+                "/sdk.v1.SdkBridgeControlService/Ping",
+                self._headers("application/json"),
+                b"{}",
+                Flight(),
+            ) as exchange:
+                return exchange.response.status == 200
+        except UpstreamError:
+            return False
+        finally:
+            probe.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _headers(self, content_type: str) -> dict[str, str]:
+        return {
+            "Authorization": f"Bearer {self._token}",
+            "Content-Type": content_type,
+            "Connect-Protocol-Version": "1",
+        }
+
+    def _post(self, method: str, body: bytes, content_type: str, flight: Flight) -> AbstractContextManager[Exchange]:
+        return self._pool.request("POST", f"/sdk.v1.{method}", self._headers(content_type), body, flight)
+
+    def _start(self, launcher: str) -> None:
+        command = [launcher, "--workspace", str(self.workspace)]
+        process = processes.spawn(command, confinement.environment(self._root), str(self.workspace))
+        self._cleanup.callback(processes.stop, process)
+        if sys.platform != "win32":
+            watchdog_command = ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(process.pid), str(self._root)]
+            watchdog = subprocess.Popen(watchdog_command, stdin=subprocess.PIPE, start_new_session=True)
+            self._cleanup.enter_context(watchdog)
+            self._cleanup.callback(watchdog.kill)
+        announced: SimpleQueue[JsonObject] = SimpleQueue()
+        last_lines: deque[str] = deque(maxlen=3)
+        threading.Thread(target=self._drain, args=(process, announced, last_lines), daemon=True).start()
+        try:
+            ready = announced.get(timeout=_START_SECONDS)
+        except Empty:
+            ready = {}
+        self._url = as_text(ready.get("url"))
+        if not self._url:
+            raise UpstreamError(f"it did not become ready. {' '.join(last_lines)}")
+        self._token = (
+            as_text(ready.get("authToken")) or Path(as_text(ready.get("authTokenFile"))).read_text("ascii").strip()
+        )
+        self._pool = Pool(self._url, _SILENCE_SECONDS)
+        self._cleanup.callback(self._pool.close)
+
+    def _drain(self, process: processes.Process, announced: SimpleQueue[JsonObject], last_lines: deque[str]) -> None:
+        assert process.stdout
+        with process.stdout:
+            for line in process.stdout:
+                if line.startswith(_READY):  # Old builds put the token in this line, so it is never shown.
+                    announced.put(parse_object(line[len(_READY) :]))
+                else:
+                    last_lines.append(line.strip()[:300])
+        announced.put({})
+        self.has_ended.set()
+
+    def _check_that_tools_are_honoured(self) -> None:
+        """A bridge that reads the list refuses a made-up name, offline and without a key."""
+        options = confinement.agent_options(self.workspace, "", {"id": "composer-2.5"})
+        try:
+            self.call("SdkAgentService/CreateAgent", {"options": options | {"tools": {"names": ["no_such_tool"]}}})
+        except UpstreamError as error:
+            if "Unknown tool name" in error.message:
+                return
+        raise UpstreamError(
+            "it ignores the list of tools, so its agent could run commands here. Run `pip install -U cursor-sdk`."
+        )
+
+
+class Supervisor:
+    """Keeps one bridge running."""
+
+    def __init__(self) -> None:
+        self._launcher = find_launcher()
+        self._bridge = Bridge(self._launcher)
+        self._lock = threading.Lock()
+        self._is_closed = False
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def bridge(self) -> Bridge:
+        """The running bridge, which is started here if the last one has died."""
+        with self._lock:
+            if self._bridge.has_ended.is_set() and not self._is_closed:
+                log.warning("The Cursor bridge has stopped. Starting it again.")
+                self._bridge.close()
+                try:
+                    self._bridge = Bridge(self._launcher)
+                except SetupError as error:
+                    raise UpstreamError(str(error), status=503) from None
+            return self._bridge
+
+    def is_healthy(self) -> bool:
+        return not self._bridge.has_ended.is_set() and self._bridge.is_responsive()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._bridge.close()
+
+    def _watch(self) -> None:
+        backoff = 0.5
+        while not self._is_closed:
+            bridge = self._bridge
+            if not bridge.has_ended.wait(_SILENCE_SECONDS):
+                backoff = 0.5
+                if any(bridge.is_responsive() for _ in range(3)):
+                    continue
+                bridge.has_ended.set()  # It hangs.
+            time.sleep(backoff)
+            backoff = min(backoff * 2, 60)
+            with suppress(UpstreamError):  # The next request reports why.
+                self.bridge()

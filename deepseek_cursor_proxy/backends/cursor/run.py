@@ -1,0 +1,132 @@
+"""One run of one agent: the bridge's events as Deltas, and the agent's removal however the run ends."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ...chat.fields import as_text
+from ...chat.reply import Delta
+from ...errors import ProxyError, UpstreamError
+from ...flight import Flight
+from ...jsontext import JsonObject, member, members
+from .. import Batches
+from . import confinement, rpc
+from .bridge import Bridge
+
+
+class Run:
+    def __init__(self, bridge: Bridge, stream: bool, shows_thinking: bool) -> None:
+        self._bridge = bridge
+        self._stream = stream
+        self._shows_thinking = shows_thinking
+        self._run_id = ""
+        self._has_result = False
+        self._text: list[str] = []
+        self._usage: JsonObject = {}
+        self._last_status = ""
+
+    def ask(self, key: str, model: JsonObject, message: JsonObject, flight: Flight) -> Batches:
+        options = confinement.agent_options(self._bridge.workspace, key, model)
+        # Not under the flight: an agent whose id we never learn could not be deleted.
+        agent = {"agentId": self._bridge.call("SdkAgentService/CreateAgent", {"options": options}).get("agentId")}
+        # Only CancelRun stops a run, and it needs the id from the first event. So an abort waits for that.
+        reading = Flight()
+
+        def abort_reading() -> None:
+            if self._run_id:
+                reading.abort(UpstreamError("The run was cancelled."))
+
+        try:
+            with (
+                flight.woken_by(abort_reading),
+                self._bridge.stream("SdkAgentService/Send", {**agent, "message": message}, reading) as exchange,
+            ):
+                yield from self._read(rpc.read_frames(exchange.blocks()), flight)
+        except ProxyError:
+            flight.check()
+            raise
+        finally:
+            self._remove(agent)
+
+    def _remove(self, agent: JsonObject) -> None:
+        steps = {
+            "CloseAgent": agent,
+            "DeleteAgent": {**agent, "options": {"cwd": str(self._bridge.workspace)}},
+        }
+        if self._run_id and not self._has_result:
+            steps = {"CancelRun": {"runId": self._run_id}, **steps}
+        for method, message in steps.items():
+            with suppress(UpstreamError):  # A dead bridge takes its agents with it.
+                self._bridge.call(f"SdkAgentService/{method}", message)
+
+    def _read(self, frames: Iterable[JsonObject], flight: Flight) -> Batches:
+        for frame in frames:
+            event = member(member(frame, "sdkMessage"), "message")
+            self._run_id = self._run_id or as_text(event.get("run_id"))
+            flight.check()
+            if "result" in frame:
+                self._has_result = True
+                yield [self._finish(member(frame, "result"))]
+                return
+            if delta := self._delta(event):
+                yield [delta]
+            elif event:
+                flight.note_progress()
+        raise UpstreamError("Cursor's bridge ended the run without a result. Send the message again.")
+
+    def _delta(self, event: JsonObject) -> Delta | None:
+        kind = event.get("type")
+        if kind == "thinking" and self._shows_thinking:
+            return Delta(reasoning=as_text(event.get("text")), thinking_ms=_number(event.get("thinking_duration_ms")))
+        if kind == "assistant":  # Shaped like a whole message, but a delta.
+            text = "".join(as_text(part.get("text")) for part in members(member(event, "message"), "content"))
+            self._text.append(text)
+            return Delta(text=text) if self._stream else None
+        if kind == "tool_call":
+            raise UpstreamError("The model tried to use a tool, which this server does not allow. The run was ended.")
+        if kind == "usage":
+            self._usage = member(event, "usage")
+        if kind == "status":
+            self._last_status = as_text(event.get("message"))
+        return None
+
+    def _finish(self, frame: JsonObject) -> Delta:
+        result = member(frame, "result")
+        status = as_text(frame.get("status")).removeprefix("RUN_LIFECYCLE_STATUS_")
+        if status != "FINISHED":  # A failed run ends as cleanly as a good one.
+            message = as_text(result.get("errorMessage")) or self._last_status or f"the run ended as {status}"
+            code = re.match(r"\[(\w+)\]", message)
+            raise rpc.failure(code[1] if code else "", message)
+        streamed = "".join(self._text)
+        final = as_text(result.get("result")) or streamed
+        if not final:
+            raise UpstreamError("Cursor's model gave an empty answer. Send the message again.")
+        if not self._stream:
+            rest = final
+        elif final.startswith(streamed):
+            rest = final[len(streamed) :]
+        elif "".join(final.split()) == "".join(streamed.split()):
+            rest = ""
+        else:  # The bridge retries without a mark, and both attempts arrive as deltas.
+            raise UpstreamError("Cursor restarted its answer midway, so the text is garbled. Send the message again.")
+        return Delta(text=rest, finish="stop", usage=_openai_usage(self._usage or member(result, "usage")))
+
+
+def _number(value: object) -> int:
+    """The bridge writes 64-bit integers as strings."""
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,15}", str(value)) else 0
+
+
+def _openai_usage(usage: JsonObject) -> JsonObject | None:
+    if not usage:
+        return None
+    prompt, completion = _number(usage.get("inputTokens")), _number(usage.get("outputTokens"))
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": _number(usage.get("cacheReadTokens"))},
+        "completion_tokens_details": {"reasoning_tokens": _number(usage.get("reasoningTokens"))},
+    }

@@ -1,0 +1,1 @@
+"""DeepSeek's Chat Completions API over http.client."""

@@ -1,0 +1,1 @@
+"""What the command line can do. Each command takes the settings and returns an exit status."""

@@ -1,0 +1,40 @@
+"""--clear-reasoning-cache and --reset-access. Both reach a proxy that is running."""
+
+from __future__ import annotations
+
+from contextlib import closing
+
+from ..database import Database, StoreUnavailable
+from ..errors import SetupError
+from ..reasoning import original
+from ..reasoning.store import ReplyStore
+from ..settings.schema import Settings
+from ..terminal import say
+from ..web import access
+
+
+def clear_reasoning(settings: Settings) -> None:
+    with closing(Database(settings.reasoning_content_path, lock_wait=10)) as database:
+        replies = ReplyStore(database, max_age=0, max_rows=0)
+        try:
+            count = replies.count()
+            original.clear(database)
+            replies.clear()
+        except StoreUnavailable as error:
+            raise SetupError(
+                f"Cannot clear the store {database.path}: {error}. Stop the proxy and try again."
+            ) from None
+    say(f"Cleared the reasoning of {count} replies from {database.path}.")
+
+
+def reset_access(settings: Settings) -> None:
+    try:
+        access.reset(settings.reasoning_content_path)
+    except OSError as error:
+        raise SetupError(f"Cannot remove {error.filename}: {error.strerror}.") from None
+    if settings.access_token:
+        say("Access is reset, but the access_token setting still decides who may call.")
+    elif settings.held_key:
+        say("The old token no longer works. Start the proxy again to get a new one.")
+    else:
+        say("Access is reset. The next API key that DeepSeek answers through the public URL will own it.")

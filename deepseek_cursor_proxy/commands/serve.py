@@ -1,0 +1,85 @@
+"""Runs the proxy until it is told to stop."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from contextlib import suppress
+
+from .. import __version__
+from ..chat.models import MODELS
+from ..limits import Limits
+from ..proxy import Proxy
+from ..settings.schema import Settings
+from ..terminal import say
+
+
+def serve(settings: Settings) -> int:
+    limits = Limits()
+    _allow_descriptors(limits.connections)
+    signals = _count_signals()
+    proxy = Proxy(settings, limits)
+    try:
+        _print_instructions(settings, proxy)
+        if settings.tunnel != "none":
+            proxy.open_tunnel(_announce)
+        while not signals:
+            time.sleep(0.1)  # Windows delivers Ctrl-C to a sleep, but not to a wait on a lock.
+    finally:
+        proxy.close(is_impatient=lambda: len(signals) > 1)
+    return 0
+
+
+def _count_signals() -> list[int]:
+    signals: list[int] = []
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)
+        if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup ignores it.
+            signal.signal(number, lambda received, frame: signals.append(received))
+    return signals
+
+
+def _allow_descriptors(connections: int) -> None:
+    """macOS allows 256 by default, and each answer needs two."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < 4 * connections:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE,
+                    (4 * connections if hard < 0 else min(4 * connections, hard), hard),
+                )
+
+
+def _print_instructions(settings: Settings, proxy: Proxy) -> None:
+    local = f"http://{proxy.server.address}"
+    if settings.backend == "cursor":
+        models = f"{settings.model}, or any from {local}/v1/models (thinking: {settings.thinking_level or 'off'})"
+    else:
+        models = f"{', '.join(dict.fromkeys((settings.model, *MODELS)))} (add :low, :high, :max or :nothink for effort)"
+    if proxy.token:
+        key = f"{proxy.token} (on this machine, any key will do)"
+    else:
+        key = "one from the access_token setting" if settings.access_token else "your DeepSeek API key"
+    lines = [
+        f"deepseek-cursor-proxy {__version__} is listening on {local}",
+        f"  Status:    {local}/status",
+        f"  Models:    {models}",
+        f"  API key:   {key}",
+    ]
+    if settings.tunnel != "none":
+        lines.append(f"  Local URL: {local}/v1 (starting {settings.tunnel} for the Base URL that Cursor needs)")
+    else:
+        hint = " (no tunnel: Cursor itself needs a public URL)" if settings.backend == "deepseek" else ""
+        lines.append(f"  Base URL:  {local}/v1{hint}")
+    say(*lines)
+
+
+def _announce(url: str, has_changed: bool) -> None:
+    if has_changed:
+        say(f"The public URL has changed. Put the new Base URL into Cursor: {url}/v1")
+    else:
+        say(f"  Base URL:  {url}/v1 (put this into Cursor: Settings > Models > Override OpenAI Base URL)")

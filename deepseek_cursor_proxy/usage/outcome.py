@@ -1,0 +1,66 @@
+"""Everything that is known about one request."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..chat.reply import Reply
+from ..errors import ProxyError
+from ..reasoning.memory import Tally
+
+# DeepSeek's inner syntax for a call. The bars are single, doubled or ASCII, depending on the leak.
+_LEAKED_MARKUP = re.compile(r"<[｜|]{1,2} ?DSML ?[｜|]")
+
+
+class Tokens(NamedTuple):
+    cache_hit: int = 0
+    cache_miss: int = 0
+    output: int = 0
+
+
+@dataclass(slots=True)
+class Outcome:
+    route: str  # The method and the path, without a query.
+    started_at: float = field(default_factory=time.time)
+    seconds: float = 0
+    status: int = 200
+    error: ProxyError | None = None
+    keys: tuple[str, ...] = ()  # The client's, so that whatever is shown can be cleared of it.
+    model: str = ""  # As sent upstream; "" unless this is a chat request that was understood.
+    rounds: int = 0
+    tally: Tally = field(default_factory=Tally)
+    notes: list[str] = field(default_factory=list)
+    received: bytes = b""
+    sent: bytes = b""
+    reply: Reply | None = None
+
+    def tokens(self) -> Tokens:
+        usage = (self.reply.usage if self.reply else None) or {}
+        details = usage.get("prompt_tokens_details")
+        cached = details.get("cached_tokens") if isinstance(details, dict) else 0
+        hit = _count(usage.get("prompt_cache_hit_tokens", cached))
+        miss = _count(usage.get("prompt_cache_miss_tokens", _count(usage.get("prompt_tokens")) - hit))
+        return Tokens(hit, miss, _count(usage.get("completion_tokens")))
+
+    def remarks(self) -> list[str]:
+        leaked = self.reply and _LEAKED_MARKUP.search(self.reply.turn().text)
+        return [
+            *self.notes,
+            *(["the answer holds DSML tool markup as text, and was passed on as it is"] if leaked else []),
+            *([self.error.message] if self.error else []),
+        ]
+
+
+def _count(value: object) -> int:
+    return value if type(value) is int and 0 < value < 2**40 else 0
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        if len(secret) >= 6:  # Shorter ones are stand-ins such as "x", and would match ordinary words.
+            text = text.replace(secret, "[key]")
+    return re.sub(r"(?<![A-Za-z0-9])sk-[A-Za-z0-9_-]{20,}", "[key]", text) if "sk-" in text else text

@@ -1,0 +1,64 @@
+"""What tokens cost: the dated table in prices.json, in USD a million, under the user's own."""
+
+from __future__ import annotations
+
+import pkgutil
+import time
+from pathlib import Path
+from typing import Any
+
+from ..chat.models import ALIASES
+from ..errors import SettingsError
+from ..jsontext import JsonObject, parse
+from .outcome import Tokens
+
+
+class Prices:
+    def __init__(self, override: Path | None = None) -> None:
+        table: JsonObject = parse((pkgutil.get_data(__package__, "prices.json") or b"").decode())
+        if override:
+            own = _read(override, table)
+            table |= {"as_of": override.name} | own | {"models": table["models"] | own.get("models", {})}
+        self._table = table
+        self.as_of = str(table["as_of"])
+
+    def cost(self, model: str, tokens: Tokens, at: float) -> float | None:
+        """None for a model that the table does not have: no guess is better than a wrong one."""
+        models = self._table["models"]
+        rates = models.get(model) or models.get(ALIASES.get(model))
+        if rates is None:
+            return None
+        utc = time.gmtime(at)
+        is_peak = utc.tm_hour in self._table["peak_hours_utc"] and utc.tm_wday + 1 in self._table["peak_weekdays"]
+        rate = rates["peak"] if is_peak else rates.get("off_peak", rates["peak"])
+        return float(sum(rate[kind] * count for kind, count in zip(Tokens._fields, tokens, strict=True)) / 1e6)
+
+
+def _read(path: Path, built_in: JsonObject) -> JsonObject:
+    try:
+        table: JsonObject = parse(path.read_text(encoding="utf-8-sig"))
+        _check(table, built_in)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise SettingsError(f"Cannot use the prices in {path}: {reason}. docs/costs.md shows the format.") from None
+    return table
+
+
+def _check(table: Any, built_in: JsonObject) -> None:
+    if not isinstance(table, dict) or not isinstance(table.get("models", {}), dict):
+        raise ValueError("the file and its `models` must be JSON objects")
+    for name in table.keys() - built_in.keys():
+        raise ValueError(f"unknown key `{name}`; the keys are {', '.join(built_in)}")
+    for name, allowed in (("peak_hours_utc", range(24)), ("peak_weekdays", range(1, 8))):
+        if not isinstance(table.get(name, []), list) or not all(item in allowed for item in table.get(name, [])):
+            raise ValueError(f"`{name}` must list numbers from {allowed[0]} to {allowed[-1]}")
+    for model, rates in table.get("models", {}).items():
+        has_periods = isinstance(rates, dict) and rates.keys() - {"off_peak"} == {"peak"}
+        if not has_periods or not all(map(_is_rate, rates.values())):
+            raise ValueError(f"`{model}` needs `peak`, and may have `off_peak`, each with {', '.join(Tokens._fields)}")
+
+
+def _is_rate(rate: Any) -> bool:
+    return isinstance(rate, dict) and all(
+        type(rate.get(kind)) in (int, float) and rate[kind] >= 0 for kind in Tokens._fields
+    )

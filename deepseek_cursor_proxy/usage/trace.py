@@ -1,0 +1,49 @@
+"""One private JSON file for each request: what came in, what went up and what came back."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..chat.wire import call_json
+from ..files import create_private
+from ..jsontext import JsonObject, parse_object, utf8
+from .outcome import Outcome, redact
+
+
+def reply_json(outcome: Outcome) -> JsonObject | None:
+    if outcome.reply is None or outcome.reply.envelope is None:
+        return None
+    turn = outcome.reply.turn()
+    return {
+        "reasoning_content": turn.reasoning,
+        "content": turn.text,
+        "tool_calls": [call_json(call) for call in turn.calls],
+        "finish_reason": outcome.reply.finish or None,
+        "usage": outcome.reply.usage,
+    }
+
+
+def write(folder: Path, outcome: Outcome, secrets: Iterable[str]) -> None:
+    started = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(outcome.started_at)) + f"{outcome.started_at % 1:.6f}Z"[1:]
+    trace = {
+        "started_at": started,
+        "seconds": round(outcome.seconds, 3),
+        "route": outcome.route,
+        "status": outcome.status,
+        "remarks": outcome.remarks(),
+        "turns": [{"message": index, "rung": rung} for index, rung in outcome.tally.rungs.items()],
+        "request": _body(outcome.received),
+        "upstream_request": _body(outcome.sent),
+        "reply": reply_json(outcome),
+    }
+    text = redact(json.dumps(trace, ensure_ascii=False, indent=1), secrets)
+    create_private(folder / f"{started.replace(':', '')}-{os.urandom(3).hex()}.json", utf8(text))
+
+
+def _body(body: bytes) -> JsonObject | str | None:
+    text = body.decode(errors="replace")
+    return parse_object(text) or text or None

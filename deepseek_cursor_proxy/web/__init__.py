@@ -1,0 +1,1 @@
+"""The client's side: sockets, HTTP framing, routes, access, and the rendering of errors."""

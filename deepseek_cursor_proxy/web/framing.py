@@ -1,0 +1,75 @@
+"""Reads a request's body. http.server decodes no chunks and enforces no size."""
+
+from __future__ import annotations
+
+import re
+from email.message import Message as Headers
+from io import BufferedIOBase
+
+from ..errors import ProxyError
+
+_MAX_FRAMING_LINE = 1024
+_MAX_TRAILERS = 32
+
+
+def _malformed(problem: str) -> ProxyError:
+    return ProxyError(400, "malformed_http", f"The request's body is malformed: {problem}.")
+
+
+def _too_large(limit: int) -> ProxyError:
+    return ProxyError(
+        413,
+        "request_too_large",
+        f"The request is larger than {limit} bytes. Send fewer images, or raise max_request_body_bytes.",
+    )
+
+
+def has_body(headers: Headers) -> bool:
+    return "Transfer-Encoding" in headers or any(length != "0" for length in headers.get_all("Content-Length", []))
+
+
+def declared_length(headers: Headers, limit: int) -> int | None:
+    """The body's size, or None if it comes in chunks."""
+    if str(headers.get("Content-Encoding", "identity")).strip().lower() != "identity":
+        raise ProxyError(415, "compressed_body", "Send the request without compression (Content-Encoding).")
+    lengths = {str(length).strip() for length in headers.get_all("Content-Length", [])}
+    if encodings := headers.get_all("Transfer-Encoding"):
+        if [str(encoding).strip().lower() for encoding in encodings] != ["chunked"] or lengths:
+            raise _malformed("Transfer-Encoding must be `chunked`, and come without Content-Length")
+        return None
+    length = lengths.pop() if lengths else "0"
+    if lengths or not re.fullmatch(r"[0-9]{1,30}", length):  # int() alone accepts -1, +5 and 1_0.
+        raise _malformed("Content-Length must be one whole number")
+    if int(length) > limit:
+        raise _too_large(limit)
+    return int(length)
+
+
+def read_body(source: BufferedIOBase, length: int | None, limit: int) -> bytes:
+    return _read_chunks(source, limit) if length is None else _read_exactly(source, length)
+
+
+def _read_exactly(source: BufferedIOBase, length: int) -> bytes:
+    data = source.read(length)
+    if len(data) < length:
+        raise _malformed("it ended early")
+    return data
+
+
+def _read_chunks(source: BufferedIOBase, limit: int) -> bytes:
+    body = bytearray()
+    while True:
+        head = re.fullmatch(rb"([0-9a-fA-F]{1,16})[ \t]*(?:;[^\n]*)?\r?\n", source.readline(_MAX_FRAMING_LINE))
+        if not head:
+            raise _malformed("a chunk does not start with its size")
+        if (size := int(head[1], 16)) == 0:
+            break
+        if len(body) + size > limit:
+            raise _too_large(limit)
+        body += _read_exactly(source, size)
+        if source.readline(2) not in (b"\r\n", b"\n"):
+            raise _malformed("a chunk is longer than its size")
+    for _ in range(_MAX_TRAILERS):
+        if source.readline(_MAX_FRAMING_LINE) in (b"\r\n", b"\n"):
+            return bytes(body)
+    raise _malformed("the last chunk is not followed by an empty line")

@@ -1,0 +1,124 @@
+"""The listening socket, the bound on connections, the watcher thread, and an orderly stop."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import socketserver
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http.server import ThreadingHTTPServer
+from typing import Any
+
+from ..errors import ProxyError
+from ..sockets import local_address, wake
+from . import rendering
+from .client import Client
+from .handler import Handler
+from .service import Service
+
+log = logging.getLogger(__name__)
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 1024  # The default of 5 drops a burst of parallel agents.
+    allow_reuse_address = os.name != "nt"  # On Windows it would let two programs share the port.
+
+    def __init__(self, host: str, port: int, service: Service) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.service = service
+        self.clients: dict[socket.socket, Client] = {}
+        self._refused: list[tuple[socket.socket, float]] = []
+        self._has_stopped = threading.Event()
+        super().__init__((host, port), Handler)
+        self.port: int = self.server_address[1]
+        self.address = local_address(host, self.port)
+
+    def server_bind(self) -> None:
+        socketserver.TCPServer.server_bind(self)  # HTTPServer's own asks DNS for our name, which can take seconds.
+
+    def start(self) -> None:
+        threading.Thread(target=self.serve_forever, args=(self.service.limits.watch_interval,), daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def stop(self, is_impatient: Callable[[], bool]) -> None:
+        """Stop accepting, let running answers finish for a while, and end the others with an error."""
+        self.service.is_stopping = True
+        self.shutdown()
+        self.server_close()
+        if running := self._count_busy():
+            log.info("Waiting for %d running answers. Press Ctrl-C again to end them.", running)
+        self._wait_until_quiet(self.service.limits.shutdown_grace, is_impatient)
+        for client in self.clients.copy().values():
+            if flight := client.flight:
+                flight.abort(ProxyError(503, "shutting_down", "The proxy was stopped before the answer ended."))
+        self._wait_until_quiet(2, lambda: False)
+        for sock in self.clients.copy():
+            wake(sock)
+        self._has_stopped.set()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        if len(self.clients) >= self.service.limits.connections and not self._drop_longest_idle():
+            return self._refuse(request)
+        self.clients[request] = Client(request, self.service.limits, self.service.settings.request_timeout)
+        super().process_request(request, client_address)
+
+    def service_actions(self) -> None:
+        while self._refused and (len(self._refused) > 64 or self._refused[0][1] < time.monotonic()):
+            self._refused.pop(0)[0].close()
+
+    def server_close(self) -> None:
+        super().server_close()
+        while self._refused:
+            self._refused.pop()[0].close()
+
+    def shutdown_request(self, request: Any) -> None:
+        self.clients.pop(request, None)
+        super().shutdown_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):  # That is a client which went away between requests.
+            log.exception("A bug in the proxy. Please report it with these lines:")
+
+    def _drop_longest_idle(self) -> bool:
+        """Connections that send nothing must not keep out one that has a request."""
+        idle = [client for client in self.clients.copy().values() if not (client.is_busy or client.is_too_slow)]
+        if idle:
+            longest = min(idle, key=lambda client: client.waiting_since)
+            longest.is_too_slow = True
+            wake(longest.sock)
+        return bool(idle)
+
+    def _refuse(self, sock: socket.socket) -> None:
+        """Answer without a thread. The socket stays open for a moment, or the client would see only a reset."""
+        message = f"The proxy is already serving {self.service.limits.connections} requests. Try again in a moment."
+        log.warning("%s", message)
+        status, body = rendering.error_json(ProxyError(503, "too_many_connections", message))
+        headers = {
+            "Content-Type": rendering.JSON,
+            "Content-Length": str(len(body)),
+            "Connection": "close",
+            "Retry-After": "1",
+        }
+        with suppress(OSError):
+            sock.sendall(rendering.head(status, headers) + body.encode())
+            sock.shutdown(socket.SHUT_WR)
+        self._refused.append((sock, time.monotonic() + 1))
+
+    def _watch(self) -> None:
+        while not self._has_stopped.wait(self.service.limits.watch_interval):
+            now = time.monotonic()
+            for client in self.clients.copy().values():
+                client.watch(now)
+
+    def _count_busy(self) -> int:
+        return sum(client.is_busy for client in self.clients.copy().values())
+
+    def _wait_until_quiet(self, seconds: float, is_impatient: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while self._count_busy() and time.monotonic() < deadline and not is_impatient():
+            time.sleep(0.01)

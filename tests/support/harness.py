@@ -1,0 +1,233 @@
+"""Runs the proxy for a test: in this process with short waits, or as the real command."""
+
+import logging
+import os
+import re
+import shlex
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import threading
+import unittest
+from contextlib import closing
+from pathlib import Path
+
+from deepseek_cursor_proxy.limits import Limits
+from deepseek_cursor_proxy.proxy import Proxy
+from deepseek_cursor_proxy.settings.schema import Settings
+
+from .client import Client
+from .deepseek import FakeDeepSeek
+from .loopback import eventually
+
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLES = ROOT / "tests" / "samples"
+COMMAND = (sys.executable, "-m", "deepseek_cursor_proxy")
+QUICK = Limits(watch_interval=0.005, first_backoff=0.005, retry_budget=0.3, store_lock=0.02, tidy_interval=0.02)
+
+posix_only = unittest.skipIf(os.name == "nt", "needs POSIX signals or file modes")
+
+
+def clean_environment(home, **variables):
+    """Nothing of the developer's: no settings, no proxy, and no real ngrok on PATH."""
+    kept = {name: value for name, value in os.environ.items() if name.upper() in ("SYSTEMROOT", "LD_LIBRARY_PATH")}
+    folders = {"HOME": str(home), "USERPROFILE": str(home), "PATH": str(Path(home, "bin"))}
+    return {**kept, **folders, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1", **variables}
+
+
+def install_script(folder, name, module, *arguments):
+    """Make `python -m module arguments` available as the program `name`."""
+    folder.mkdir(exist_ok=True)
+    command = [sys.executable, "-S", "-m", module, *map(str, arguments)]
+    if os.name == "nt":
+        path = folder / f"{name}.cmd"
+        path.write_text(f"@set PYTHONPATH={ROOT}\n@{subprocess.list2cmdline(command)} %*\n")
+    else:
+        path = folder / name
+        path.write_text(f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(ROOT))} exec {shlex.join(command)} "$@"\n')
+        path.chmod(0o755)
+    return path
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+class Running(Client):
+    """The proxy as a process."""
+
+    def __init__(self, command, home, environment):
+        self.process = subprocess.Popen(
+            command,
+            cwd=home,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+        )
+        self.lines = []
+        self._reader = threading.Thread(target=lambda: self.lines.extend(iter(self.process.stdout.readline, "")))
+        self._reader.start()
+        super().__init__(int(self.wait_for(r"listening on http://\S+:(\d+)")[1]))
+
+    @property
+    def output(self):
+        return "".join(self.lines)
+
+    def wait_for(self, pattern, seconds=40):
+        def found():
+            is_alive = self._reader.is_alive()
+            return re.search(pattern, self.output) or not is_alive
+
+        try:
+            eventually(found, seconds)
+        finally:
+            match = re.search(pattern, self.output)
+            if not match:
+                self.stop()
+            assert match, f"{pattern!r} is not in:\n{self.output}"
+        return match
+
+    def stop(self):
+        self.process.terminate()
+        return self.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.wait()
+
+    def wait(self):
+        status = self.process.wait(40)
+        self._reader.join()
+        self.process.stdout.close()
+        return status
+
+
+class _Lines(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+
+    def emit(self, record):
+        self.lines.append(self.format(record))
+
+
+class ProxyTest(unittest.TestCase):
+    """Gives each test an empty home and a fake DeepSeek. `self.client` starts a proxy when first used."""
+
+    maxDiff = None
+    command = COMMAND
+
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.home = Path(folder.name).resolve()
+        self.store = self.home / ".deepseek-cursor-proxy" / "reasoning_content.sqlite3"
+        self.deepseek = self.make_deepseek()
+        self.addCleanup(self.deepseek.close)
+        self._log = _Lines()
+        logger = logging.getLogger("deepseek_cursor_proxy")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self._log)
+        self.addCleanup(logger.removeHandler, self._log)
+        self.addCleanup(lambda: self.assertNotIn("Traceback", self.log))
+        self.proxy = None
+        self.addCleanup(self.stop)
+
+    def make_deepseek(self):
+        return FakeDeepSeek()
+
+    def start(self, limits=None, **settings):
+        self.stop()
+        defaults = {"port": 0, "base_url": self.deepseek.url, "reasoning_content_path": self.store, "tunnel": "none"}
+        self.proxy = Proxy(Settings(**defaults | settings), QUICK._replace(**limits or {}))
+        return self.client
+
+    def stop(self):
+        proxy, self.proxy = self.proxy, None
+        if proxy:
+            proxy.close()
+
+    @property
+    def client(self):
+        return Client(self.proxy.server.port) if self.proxy else self.start()
+
+    def chat(self, *messages, **options):
+        return self.client.chat(*messages, **options)
+
+    def say(self, reply, *messages, **options):
+        """Have DeepSeek give this reply to these messages."""
+        self.deepseek.will(reply)
+        answer = self.chat(*messages, **options)
+        self.assertIsNone(answer.error)
+        return answer
+
+    def sent(self, *messages, **options):
+        """The request that DeepSeek got, and accepted, for these messages."""
+        self.assertIsNone(self.chat(*messages, **options).error)
+        return self.deepseek.requests[-1]
+
+    def restored(self, *messages, **options):
+        self.sent(*messages, **options)
+        return self.deepseek.reasonings
+
+    def connect(self, data=b""):
+        sock = socket.create_connection(("127.0.0.1", self.client.port), timeout=10)
+        self.addCleanup(sock.close)
+        sock.sendall(data)
+        return sock
+
+    def until_closed(self, sock):
+        return b"".join(iter(lambda: sock.recv(65536), b""))
+
+    def assertRefused(self, answer, status, words):
+        self.assertEqual(answer.status, status, answer.body)
+        self.assertIn(words, answer.error["message"])
+
+    def assertMiss(self, *messages, **options):
+        before = len(self.deepseek.requests)
+        self.assertRefused(self.chat(*messages, **options), 409, "reasoning_content")
+        self.assertEqual(len(self.deepseek.requests), before)
+
+    @property
+    def log(self):
+        return "\n".join(self._log.lines)
+
+    def assertLogged(self, pattern):
+        try:
+            eventually(lambda: re.search(pattern, self.log), 5)
+        except AssertionError:
+            self.fail(f"{pattern!r} is not in:\n{self.log}")
+
+    def sql(self, statement, *parameters):
+        with closing(sqlite3.connect(self.store, isolation_level=None)) as connection:
+            return connection.execute(statement, parameters).fetchall()
+
+    def environment(self, **variables):
+        return clean_environment(self.home, **{"PROXY_BASE_URL": self.deepseek.url, **variables})
+
+    def launch(self, *flags, **variables):
+        defaults = {"PROXY_PORT": "0", "PROXY_NGROK": "false"}
+        running = Running([*self.command, *flags], self.home, self.environment(**defaults | variables))
+        self.addCleanup(lambda: self.assertNotIn("Traceback", running.output))
+        self.addCleanup(running.stop)
+        return running
+
+    def run_command(self, *arguments, **variables):
+        """The exit status and the output of a command that ends by itself."""
+        done = subprocess.run(
+            [*self.command, *arguments],
+            cwd=self.home,
+            env=self.environment(**variables),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            timeout=60,
+        )
+        self.assertNotIn("Traceback", done.stdout)
+        return done.returncode, done.stdout

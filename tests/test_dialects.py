@@ -1,0 +1,123 @@
+"""Each dialect becomes plain chat, gets its reasoning back, and is answered in chat chunks."""
+
+import json
+
+from .support.client import assistant, result, system, tool, user
+from .support.deepseek import Say, call
+from .support.harness import ProxyTest
+
+PATCH = '*** Begin Patch\n+print("é\\n 🙂")\t\n*** End Patch'
+APPLY_PATCH = {"type": "custom", "name": "ApplyPatch", "format": {"syntax": "lark", "definition": "start: patch"}}
+
+
+class Responses(ProxyTest):
+    def test_report_11(self):
+        first, second = call("read", '{"path": "a"}'), call("read", '{"path": "b"}')
+        items = [{"role": "user", "content": [{"type": "input_text", "text": "Fix it"}]}]
+        body = {
+            "model": "gpt-5.4",
+            "stream": True,
+            "instructions": "Be brief.",
+            "input": items,
+            "tools": [{"type": "function", **tool()["function"]}, {"type": "web_search"}],
+            "store": False,
+            "include": ["reasoning.encrypted_content"],
+            "reasoning": {"effort": "low", "summary": "auto"},
+            "max_output_tokens": 99,
+        }
+        self.deepseek.will(Say("R1", "Looking.", [first, second]))
+        answer = self.client.post(body)
+        self.assertEqual((answer.calls, answer.json["model"]), ([first, second], "gpt-5.4"))
+        items.append({"type": "reasoning", "summary": [], "encrypted_content": "x"})
+        items.append(
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": answer.text}]}
+        )
+        items += [{"type": "function_call", "call_id": item["id"], **item["function"]} for item in (first, second)]
+        items += [{"type": "function_call_output", "call_id": item["id"], "output": "ok"} for item in (first, second)]
+        self.assertIsNone(self.client.post(body).error)
+        turn = assistant("Looking.", first, second, reasoning_content="R1")
+        self.assertEqual(
+            self.deepseek.requests[-1],
+            {
+                "model": "deepseek-v4-pro",
+                "messages": [system("Be brief."), user("Fix it"), turn, result(first), result(second)],
+                "tools": [tool()],
+                "max_tokens": 99,
+                "stream": True,
+                "stream_options": {"include_usage": True},
+                "thinking": {"type": "enabled"},
+                "reasoning_effort": "low",
+            },
+        )
+        self.assertLogged("gpt-5.4 is not a DeepSeek model")
+        self.assertLogged("left out .* web_search")
+
+    def test_a_bare_prompt(self):
+        self.assertEqual(self.client.post({"input": "Hello"}).text, "Done.")
+        self.assertEqual(self.deepseek.messages, [user("Hello")])
+
+
+class CustomTools(ProxyTest):
+    def test_report_12_the_bare_patch_at_every_split(self):
+        wrapped = json.dumps({"input": PATCH})
+        for options in ({"stream": False, "piece": 1}, *({"stream": True, "piece": size} for size in range(1, 9))):
+            reply = Say(calls=[call("ApplyPatch", wrapped)], piece=options["piece"])
+            answer = self.say(reply, user(), tools=[tool(), APPLY_PATCH], stream=options["stream"])
+            self.assertEqual(answer.calls[0]["function"], {"name": "ApplyPatch", "arguments": PATCH})
+        schema = self.deepseek.requests[-1]["tools"][1]["function"]["parameters"]
+        self.assertEqual((schema["required"], schema["properties"]["input"]["type"]), (["input"], "string"))
+        self.assertIn("start: patch", schema["properties"]["input"]["description"])
+
+    def test_report_12_each_form_of_the_history_even_once_the_tool_is_gone(self):
+        made = call("ApplyPatch", json.dumps({"input": PATCH}))
+        raw = self.say(Say("R1", calls=[made]), user(), tools=[APPLY_PATCH]).calls[0]
+        typed = {"id": made["id"], "type": "custom", "custom": {"name": "ApplyPatch", "input": PATCH}}
+        item = {"type": "custom_tool_call", "call_id": made["id"], "name": "ApplyPatch", "input": PATCH}
+        for turn in (assistant("", raw), assistant("", typed), item):
+            for tools in ([APPLY_PATCH], [tool()]):
+                sent = self.sent(user(), turn, result(made), tools=tools)
+                self.assertEqual(sent["messages"][1], assistant("", made, reasoning_content="R1"))
+
+    def test_a_model_that_ignores_the_schema(self):
+        for arguments in (json.dumps({"patch": PATCH}), PATCH, json.dumps({"why": "x", "input": PATCH})):
+            answer = self.say(Say("R1", calls=[call("ApplyPatch", arguments)]), user(), tools=[APPLY_PATCH])
+            self.assertEqual(answer.calls[0]["function"]["arguments"], PATCH)
+            self.assertEqual(self.restored(user(), answer.turn, result(answer.calls[0]), tools=[APPLY_PATCH]), ["R1"])
+
+    def test_it_can_be_forced(self):
+        sent = self.sent(user(), tools=[APPLY_PATCH], tool_choice={"type": "custom", "name": "ApplyPatch"})
+        self.assertEqual(sent["tool_choice"], {"type": "function", "function": {"name": "ApplyPatch"}})
+
+
+class Anthropic(ProxyTest):
+    def test_report_13(self):
+        fields = {
+            "model": "claude-x",
+            "system": [{"type": "text", "text": "Be brief."}],
+            "tool_choice": {"type": "auto"},
+            "tools": [{"name": "read", "input_schema": tool()["function"]["parameters"]}],
+        }
+        question = user([{"type": "text", "text": "Open a.py", "cache_control": {"type": "ephemeral"}}])
+        item = call()
+        self.say(Say("R1", calls=[item]), question, **fields)
+        use = {"type": "tool_use", "id": item["id"], "name": "read", "input": {"path": "a.py"}}
+        outcome = {"type": "tool_result", "tool_use_id": item["id"], "content": [{"type": "text", "text": "x = 1"}]}
+        sent = self.sent(question, assistant([use]), user([{"type": "text", "text": "And?"}, outcome]), **fields)
+        turn = assistant("", item, reasoning_content="R1")
+        expected = [system("Be brief."), user("Open a.py"), turn, result(item, "x = 1"), user("And?")]
+        self.assertEqual((sent["messages"], sent["tools"], sent["tool_choice"]), (expected, [tool()], "auto"))
+        self.assertNotIn("system", sent)
+
+
+class Legacy(ProxyTest):
+    def test_functions_become_tools_and_the_reply_has_both_forms(self):
+        fields = {"tools": ..., "functions": [tool()["function"]], "function_call": "auto", "stream": False}
+        answer = self.say(Say("R1", calls=[call(), call("read", "{}")]), user(), **fields)
+        function_call = answer.deltas[0]["function_call"]
+        self.assertEqual(function_call, answer.calls[0]["function"])
+        history = (assistant(None, function_call=function_call), {"role": "function", "name": "read", "content": "ok"})
+        sent = self.sent(user(), *history, **fields)
+        made = sent["messages"][1]["tool_calls"][0]
+        self.assertEqual(sent["messages"][1:], [assistant("", made, reasoning_content="R1"), result(made)])
+        self.assertEqual((sent["tools"], sent["tool_choice"]), ([tool()], "auto"))
+        self.assertFalse({"functions", "function_call"} & sent.keys())

@@ -1,0 +1,195 @@
+"""Models, thinking, tools and the other parameters."""
+
+from deepseek_cursor_proxy.chat.schemas import valid_parameters
+
+from .support.client import chat_body, result, system, tool, user
+from .support.deepseek import Say, call
+from .support.harness import ProxyTest
+
+
+class ModelsAndThinking(ProxyTest):
+    def mode(self, **fields):
+        sent = self.sent(**fields)
+        self.assertEqual(sent["thinking"]["type"] == "enabled", "reasoning_effort" in sent)
+        return sent.get("reasoning_effort", "off")
+
+    def test_effort_aliases(self):
+        table = {"minimal": "low", "low": "low", "medium": "high", "xhigh": "high", "ultra": "max", "none": "off"}
+        self.assertEqual({word: self.mode(reasoning_effort=word) for word in table}, table)
+
+    def test_who_decides(self):
+        self.start(thinking="disabled", reasoning_effort="max")
+        for fields, expected in (
+            ({}, "off"),
+            ({"thinking": {"type": "adaptive", "budget_tokens": 9}}, "max"),
+            ({"reasoning_effort": "LOW"}, "low"),
+            ({"reasoning_effort": "low", "thinking": {"type": "disabled"}}, "off"),
+            ({"reasoning_effort": "none", "thinking": True}, "max"),
+            ({"model": "deepseek-v4-pro:low", "thinking": {"type": "disabled"}}, "low"),
+            ({"model": "deepseek-v4-pro:nothink", "reasoning_effort": "high"}, "off"),
+            ({"model": "deepseek-v4-pro:max", "tool_choice": "required"}, "off"),
+        ):
+            self.assertEqual(self.mode(**fields), expected, fields)
+
+    def test_names_and_their_echo(self):
+        self.start(model="deepseek-flash")
+        for asked, model, effort in (
+            ("deepseek-v4-pro:max", "deepseek-v4-pro", "max"),
+            ("DeepSeek-V4-Pro-thinking-low[1m]", "deepseek-v4-pro", "low"),
+            ("gpt-4o:low", "deepseek-flash", "low"),
+        ):
+            answer = self.chat(model=asked)
+            self.assertEqual({event["model"] for event in answer.events}, {asked})
+            sent = self.deepseek.requests[-1]
+            self.assertEqual((sent["model"], sent["reasoning_effort"]), (model, effort))
+        self.assertEqual(self.sent(model=...)["model"], "deepseek-flash")
+        self.assertRefused(self.chat(model="deepseek-v9"), 400, "Correct the model's name")
+
+    def test_passthrough(self):
+        self.start(allow_model_passthrough=True).chat(model="qwen:7b")
+        self.assertEqual(self.deepseek.requests[-1]["model"], "qwen:7b")
+
+    def test_report_17_a_forced_choice_keeps_its_meaning(self):
+        named = {"type": "function", "function": {"name": "read"}}
+        for choice, expected in (
+            ("required", "required"),
+            ({"type": "any"}, "required"),
+            (named, named),
+            ({"type": "tool", "name": "read"}, named),
+        ):
+            for thinking in ("enabled", "disabled"):
+                sent = self.sent(tool_choice=choice, thinking={"type": thinking})
+                self.assertEqual((sent["tool_choice"], sent["thinking"]), (expected, {"type": "disabled"}))
+        self.assertLogged("thinking is off for this request")
+        item = call()
+        turn = self.say(Say(None, calls=[item]), user(), tool_choice="required").turn
+        self.assertEqual(self.restored(user(), turn, result(item)), [""])
+
+    def test_a_thinking_level_changes_the_presentation(self):
+        self.assertNotIn("cursor_parameters", self.client.get("/v1/models").json["data"][0])
+        self.start(thinking_level="low", reasoning_effort="low")
+        answer = self.say(Say("Hm.", "Yes."), user(), stream=False)
+        self.assertEqual(answer.deltas, [{"role": "assistant", "content": "Yes."}])
+        self.assertEqual(answer.json["cursor_metadata"]["thinking"], "Hm.")
+        self.assertEqual(self.restored(user(), answer.turn, user()), ["Hm."])
+        self.assertEqual(self.client.get("/v1/models").json["data"][0]["cursor_parameters"][0]["id"], "thinking")
+        self.assertEqual(self.mode(cursor_params={"thinking": "max"}), "max")
+        self.assertNotIn("cursor_metadata", self.chat(stream=False, cursor_params={"thinking": "off"}).json)
+
+
+class Tools(ProxyTest):
+    def names(self):
+        return [item["function"]["name"] for item in self.deepseek.requests[-1]["tools"]]
+
+    def test_report_18_forbidden_names(self):
+        tools = [tool(name) for name in ("docs.search", "docs_search", "docs search", "x" * 200, "docs_search")]
+        self.sent(tools=tools)
+        names = self.names()
+        self.assertEqual((len(set(names)), names[1]), (4, "docs_search"))
+        for name in names:
+            self.assertRegex(name, r"^[a-zA-Z0-9_-]{1,128}$")
+        for stream in (True, False):
+            made = call(names[0])
+            answer = self.say(Say("R1", calls=[made]), user(), tools=tools, stream=stream)
+            self.assertEqual(answer.calls[0]["function"]["name"], "docs.search")
+            self.assertEqual(self.restored(user(), answer.turn, result(made), tools=[tool()]), ["R1"])
+            self.assertEqual(self.deepseek.messages[1]["tool_calls"], [made])
+        self.sent(tools=[tool("docs.search"), tool(names[0])])
+        self.assertEqual(len(set(self.names())), 2)
+
+    def test_strict_only_when_all_are(self):
+        strict = [tool("a", strict=True), tool("b", strict=True)]
+        self.assertEqual(self.sent(tools=strict)["tools"], strict)
+        self.assertEqual(self.sent(tools=[strict[0], tool("b")])["tools"], [tool("a"), tool("b")])
+
+    def test_no_tools_means_no_choice(self):
+        self.assertFalse({"tools", "tool_choice"} & self.sent(tools=None, tool_choice="auto").keys())
+
+    def test_allowed_tools(self):
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "b"}]}
+        self.assertEqual(self.sent(tools=[tool("a"), tool("b")], tool_choice=choice)["tools"], [tool("b")])
+
+    def test_loose_schemas(self):
+        self.assertEqual(self.sent(tools=[tool("f", {})])["tools"], [tool("f", {"type": "object"})])
+        for loose, expected in (
+            ({"type": "STRING", "required": None}, {"type": "string"}),
+            ({"minimum": "1", "exclusiveMinimum": True}, {"exclusiveMinimum": 1}),
+            ({"items": ["int"]}, {"prefixItems": [{"type": "integer"}]}),
+            ({"description": "Id.", "pattern": "("}, {"description": 'Id. (pattern: "(")'}),
+            ({"$ref": "#/nowhere"}, {"description": '($ref: "#/nowhere")'}),
+            ({"properties": {"type": {"required": True}}}, {"properties": {"type": {}}, "required": ["type"]}),
+        ):
+            self.assertEqual(valid_parameters({"properties": {"a": loose}})["properties"]["a"], expected)
+
+    def test_a_valid_schema_is_untouched(self):
+        schema = {
+            "$schema": "http://json-schema.org/draft-07/schema#",
+            "type": "object",
+            "properties": {"a": {"$ref": "#/$defs/A"}, "b": {"default": None, "enum": [None, {"type": "X"}]}},
+            "$defs": {"A": {"type": ["string", "null"], "pattern": r"^(?!\.)[\p{L}\d-]+\\z$", "x-custom": 1}},
+            "additionalProperties": False,
+        }
+        self.assertEqual(list(valid_parameters(schema).items()), list(schema.items()))
+
+
+class Others(ProxyTest):
+    def test_mended_and_unknown_parameters(self):
+        sent = self.sent(
+            stream=False,
+            stream_options={"include_usage": True},
+            max_completion_tokens=10**6,
+            stop=["", "END"],
+            top_logprobs=2,
+            temperature=None,
+            vendor_knob={"a": 1},
+        )
+        rest = {name: sent[name] for name in sent.keys() - {*chat_body([]), "thinking", "reasoning_effort"}}
+        expected = {
+            "max_tokens": 393_216,
+            "stop": ["END"],
+            "logprobs": True,
+            "top_logprobs": 2,
+            "vendor_knob": {"a": 1},
+        }
+        self.assertEqual(rest, expected)
+
+    def test_json_output(self):
+        wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"required": ["age"]}}}
+        sent = self.sent(system(), user(), response_format=wanted)
+        self.assertEqual(sent["response_format"], {"type": "json_object"})
+        self.assertRegex(sent["messages"][1]["content"], r'(?s)JSON.*{"required":\["age"\]}')
+        self.assertIn("JSON", self.sent(user(), response_format={"type": "json_object"})["messages"][0]["content"])
+        self.assertEqual(
+            self.sent(user("As json"), response_format={"type": "json_object"})["messages"], [user("As json")]
+        )
+
+    def test_a_bad_field_is_named_and_nothing_goes_upstream(self):
+        deep = []
+        for _ in range(200):
+            deep = [deep]
+        for field, fields in (
+            ("n", {"n": 2}),
+            ("model", {"model": 5}),
+            ("model", {"model": "deepseek-v4-pro:hgih"}),
+            ("messages", {"messages": []}),
+            ("messages", {"messages": "hi"}),
+            ("messages[1]", {"messages": [user(), 5]}),
+            ("messages[0].role", {"messages": [{"role": "wizard"}]}),
+            ("messages[0].tool_calls", {"messages": [{"role": "assistant", "tool_calls": "x"}]}),
+            ("tools[0].function.name", {"tools": [{"function": {"description": "x"}}]}),
+            ("tools", {"tools": [tool("f", {"default": deep})]}),
+            ("tool_choice", {"tool_choice": {"type": "function", "function": {"name": "nope"}}}),
+            ("stream", {"stream": "yes"}),
+            ("temperature", {"temperature": 3}),
+            ("max_tokens", {"max_tokens": "many"}),
+            ("reasoning_effort", {"reasoning_effort": "mx"}),
+            ("stop", {"stop": list("abcdefghijklmnopq")}),
+            ("response_format.type", {"response_format": {"type": "xml"}}),
+            ("metadata", {"metadata": deep}),
+        ):
+            answer = self.client.post(chat_body([user()]) | fields)
+            self.assertRefused(answer, 400, f"`{field}`")
+            self.assertEqual(answer.error["param"], field)
+        for body in (b"", b"{", b"[]", b'{"n":NaN}', b'{"n":1e999}', b"\xff", b"[" * 100_000):
+            self.assertRefused(self.client.post(body), 400, "`body`")
+        self.assertEqual(self.deepseek.requests, [])

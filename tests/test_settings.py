@@ -1,0 +1,119 @@
+"""Settings files as people save them, and which source wins."""
+
+import os
+
+from deepseek_cursor_proxy.errors import SettingsError
+from deepseek_cursor_proxy.settings import sources
+from deepseek_cursor_proxy.settings.schema import DECLARATIONS, default_file
+
+from .support.harness import ROOT, SAMPLES, ProxyTest
+from .support.settings_page import table
+
+
+class SettingsTest(ProxyTest):
+    def setUp(self):
+        super().setUp()
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.home)
+        self.config = self.home / "conf" / "config.yaml"
+        self.config.parent.mkdir()
+
+    def load(self, text="", environment=None, **flags):
+        self.config.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return sources.load({"config": str(self.config), **flags}, environment or {})
+
+    def assertSettings(self, settings, **expected):
+        self.assertEqual({name: getattr(settings, name) for name in expected}, expected)
+
+
+class ConfigFile(SettingsTest):
+    def test_the_originals_files(self):
+        april, may = (self.load((SAMPLES / f"config-2026-0{month}.yaml").read_bytes()) for month in "45")
+        self.assertSettings(april, missing_reasoning_strategy="reject", reasoning_cache_max_rows=10_000, tunnel="ngrok")
+        self.assertSettings(may, missing_reasoning_strategy="recover", collapsible_reasoning=True)
+        self.assertEqual(may.reasoning_content_path, self.config.with_name("reasoning_content.sqlite3"))
+
+    def test_as_people_type_it(self):
+        text = (
+            "\ufeff---\r\n# port: 1\r\n\r\n  PORT : '9001'  # mine\r\nNgrok: No\rthinking: off\nverbose:\tON\n"
+            'access-token: "a#1, b"\nmodel: ~\ntrace_dir: "C:\\traces"\nbase_url: http://[::1]:8/v1/\n'
+            "ngrok_url: a.ngrok.app/v1\nreasoning_cache_max_rows: 1_000\nport: 9001\n"
+        )
+        settings = self.load(text)
+        self.assertSettings(settings, port=9001, tunnel="none", thinking="disabled", verbose=True)
+        self.assertSettings(settings, access_token=("a#1", "b"), model="deepseek-v4-pro", reasoning_cache_max_rows=1000)
+        self.assertSettings(settings, base_url="http://[::1]:8/v1", ngrok_url="https://a.ngrok.app")
+        self.assertTrue(str(settings.trace_dir).endswith("C:\\traces"))
+
+    def test_mistakes_name_the_line_and_the_cure(self):
+        for text, words in (
+            ("\nthinkng: disabled", "line 2: unknown setting `thinkng`. Did you mean `thinking`"),
+            ("display_reasoning: flase", "line 1: .* true or false, not 'flase'"),
+            ("reasoning_effort: mx", "low, high or max"),
+            ("port: 70000", "from 0 to 65535"),
+            ("port = 9000", "expected `name: value`"),
+            ("access_token: [a, b]", "one plain value"),
+            ('model: "x', "quote is not closed"),
+            ("model: \u201cx\u201d", "curly quotes"),
+            ("port: 1\nport: 2", "line 2: `port` is already set"),
+            ("base_url: api.deepseek.com", "https://"),
+            ("port: 1".encode("utf-16"), "not UTF-8"),
+            ("api_key: sk-abc def", r"invisible character in it; type or copy it again\.$"),
+        ):
+            with self.assertRaisesRegex(SettingsError, words):
+                self.load(text)
+
+    def test_the_default_file_means_the_defaults_with_or_without_its_comment_marks(self):
+        uncommented = "\n".join(
+            line[2:] for line in default_file().split("\n") if line[2:].split(":")[0] in DECLARATIONS
+        )
+        self.assertEqual(uncommented.count("\n") + 1, len(DECLARATIONS))
+        self.assertEqual(vars(self.load(uncommented)), vars(self.load(default_file())))
+
+    def test_the_reference_page_is_current(self):
+        self.assertIn(table(), (ROOT / "docs" / "settings.md").read_text(encoding="utf-8"), "run `make docs`")
+
+
+class Precedence(SettingsTest):
+    def test_flag_over_variable_over_file(self):
+        self.assertEqual(self.load("port: 1", {"PROXY_PORT": "2"}, port="3").port, 3)
+        self.assertEqual(self.load("port: 1", {"PROXY_PORT": "2"}).port, 2)
+        self.assertEqual(self.load("port: 1", {"PROXY_PORT": "", "CURSORPIPE_PORT": "4"}).port, 1)
+
+    def test_the_originals_variables(self):
+        variables = {"DEEPSEEK_MODEL": "m", "CURSOR_DISPLAY_REASONING": "0", "REASONING_CACHE_MAX_ROWS": "5"}
+        settings = self.load("", {**variables, "DEEPSEEK_API_KEY": "sk-not-held"})
+        self.assertSettings(settings, model="m", display_reasoning=False, reasoning_cache_max_rows=5, api_key=None)
+
+    def test_of_ngrok_and_tunnel_the_higher_source_wins(self):
+        self.assertEqual(self.load("ngrok: false", tunnel="cloudflared").tunnel, "cloudflared")
+        self.assertEqual(self.load("tunnel: cloudflared", {"PROXY_NGROK": "false"}).tunnel, "none")
+        self.assertEqual(self.load("ngrok: true\ntunnel: cloudflared").tunnel, "cloudflared")
+
+    def test_a_level_stands_for_thinking_and_effort(self):
+        settings = self.load("thinking: disabled", {"CURSORPIPE_THINKING_LEVEL": "low"})
+        self.assertSettings(settings, thinking="enabled", reasoning_effort="low")
+        self.assertEqual(self.load("thinking: enabled\nthinking_level: off").thinking, "disabled")
+        self.assertEqual(self.load("", {"CURSORPIPE_EXPOSE_THINKING": "true"}).thinking_level, "high")
+        self.assertEqual(self.load("thinking_level: low", {"CURSORPIPE_EXPOSE_THINKING": "1"}).thinking_level, "low")
+
+
+class CursorBackend(SettingsTest):
+    def test_a_file_written_for_deepseek_does_not_defeat_its_defaults(self):
+        sample = (SAMPLES / "config-2026-05.yaml").read_text()
+        defaults = {"port": 8080, "model": "composer-2.5", "display_reasoning": False, "tunnel": "none"}
+        self.assertSettings(self.load(sample.replace("9000", "9001"), backend="cursor"), **defaults)
+        self.assertSettings(self.load(sample + "backend: cursor", {"DEEPSEEK_MODEL": "x"}), **defaults)
+        self.assertSettings(self.load("backend: cursor\nport: 8081", ngrok="true"), port=8081, tunnel="ngrok")
+
+    def test_dotenv(self):
+        (self.home / ".env").write_bytes(
+            b'\xef\xbb\xbfexport CURSOR_API_KEY="key#1" # mine\r\nCURSORPIPE_THINKING_LEVEL = low  # off | low\n'
+            b"CURSORPIPE_PORT='1'\nPEM=\"a\nCURSORPIPE_MODEL=inside\n\"\nnot a setting\nOTHER='unclosed\n"
+            b"CURSORPIPE_HOST=0.0.0.0\nPROXY_TUNNEL=ngrok\nPROXY_CORS=true\nCURSORPIPE_BEARER_TOKEN=t\n"
+        )
+        settings = self.load("thinking_level: high", {"CURSORPIPE_PORT": "2"}, backend="cursor")
+        self.assertSettings(settings, cursor_api_key="key#1", thinking_level="low", port=2, access_token=("t",))
+        self.assertSettings(settings, model="composer-2.5", host="127.0.0.1", tunnel="none", cors=False)
+        self.assertLogged(r"\.env, line 9: CURSORPIPE_HOST is ignored")
+        self.assertSettings(self.load(), thinking_level=None, port=9000)

@@ -1,0 +1,49 @@
+"""Imports point one way, the core does no I/O, and only the standard library is used."""
+
+import ast
+import sys
+import unittest
+
+from .support.harness import ROOT
+
+PACKAGE = ROOT / "deepseek_cursor_proxy"
+# A part may import only from itself and from the parts before it.
+ORDER = (
+    "__init__ errors limits jsontext files terminal sockets processes flight connections database"
+    " chat settings reasoning usage backends relay tunnels web proxy commands cli __main__"
+)
+PURE = (
+    "chat/",
+    "backends/deepseek/events",
+    *(f"reasoning/{name}" for name in ("fingerprints", "ladder", "pieces", "missing")),
+)
+DOES_IO = {"socket", "ssl", "http", "sqlite3", "subprocess", "threading", "pathlib", "logging"}
+DOES_IO |= {"files", "terminal", "sockets", "processes", "connections", "database"}
+
+
+def imports(path):
+    """The first name of each module that a file imports, and whether it is one of ours."""
+    folder = path.relative_to(PACKAGE).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name.split(".")[0], False) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.split(".")[0], False
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                name = (*folder[: len(folder) + 1 - node.level], *(node.module or alias.name).split("."))[0]
+                yield name.replace("__version__", "__init__"), True
+
+
+class Structure(unittest.TestCase):
+    def test_imports(self):
+        rank = ORDER.split().index
+        for path in PACKAGE.rglob("*.py"):
+            module = path.relative_to(PACKAGE).with_suffix("").as_posix()
+            for name, is_ours in imports(path):
+                with self.subTest(module=module, imports=name):
+                    if is_ours:
+                        self.assertLessEqual(rank(name), rank(module.split("/")[0]))
+                    else:
+                        self.assertIn(name, {*sys.stdlib_module_names, PACKAGE.name})
+                    self.assertFalse(module.startswith(PURE) and name in DOES_IO)

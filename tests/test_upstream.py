@@ -1,0 +1,211 @@
+"""What reaches the client when DeepSeek answers well, oddly, slowly or not at all."""
+
+import json
+import time
+
+from deepseek_cursor_proxy.backends.deepseek.events import read_stream
+from deepseek_cursor_proxy.limits import MAX_LINE_BYTES
+
+from .support.client import CURSOR, KEY, Answer, assistant, chat_body, user
+from .support.deepseek import USAGE, Gate, Say, Silence, call, cut, end_early, error, event, raw_stream, refuse
+from .support.harness import ProxyTest
+from .support.loopback import free_port
+
+BUSY = refuse(503, "Service is too busy.", type="overloaded_error")
+QUEUED = json.dumps(error("We were unable to start processing your request")).encode()
+
+
+class Replies(ProxyTest):
+    def test_the_form_that_every_client_accepts(self):
+        answer = self.say(Say("Hm.", "Two.", [call(), call()]), user())
+        self.assertEqual([delta.get("role") for delta in answer.deltas if "role" in delta], ["assistant"])
+        self.assertIn("role", answer.deltas[0])
+        self.assertNotIn("null", json.dumps(answer.deltas))
+        self.assertEqual((answer.finish, answer.is_done), ("tool_calls", True))
+        self.assertEqual([(item["choices"], item["usage"]) for item in answer.events if "usage" in item], [([], USAGE)])
+        self.assertEqual(self.deepseek.headers[-1]["Authorization"], f"Bearer {KEY}")
+
+    def test_a_sloppy_host(self):
+        pieces = [
+            {"id": "a", "function": {"name": "read", "arguments": "{"}},
+            {"id": None, "type": None, "function": {"name": "read", "arguments": "}"}},
+            {"id": "b", "function": {"name": "read", "arguments": "{}"}},
+        ]
+        events = [event({"role": "assistant", "reasoning": "Hm.", "tool_calls": [piece]}) for piece in pieces]
+        usage = b"data: %b\r\n\r\n" % json.dumps({"choices": [], "usage": USAGE}).encode()
+        answer = self.say(raw_stream(b'data: {"type":"ping"}\n\n', *events, event({}, "tool_calls"), usage), user())
+        self.assertEqual(answer.calls, [call("read", "{}", "a"), call("read", "{}", "b")])
+        self.assertEqual((answer.json["usage"], answer.is_done), (USAGE, True))
+
+    def test_parsing_does_not_depend_on_block_boundaries(self):
+        wire = 'data: {"choices":[{"delta":{"content":"思\u2028考"}}]}\r\n\r\n: hi\n\ndata: [DONE]\n\n'.encode()
+        for place in range(len(wire)):
+            batches = read_stream([wire[:place], wire[place:]])
+            self.assertEqual([delta.text for batch in batches for delta in batch], ["思\u2028考"])
+
+    def test_no_chunk_waits_for_a_later_one(self):
+        gate = Gate()
+        self.deepseek.will(Say("a</thi", "x", piece=6, after=2, then=gate))
+        stream = self.client.begin(user(), until='"content":"<think>\\na</thi"')
+        gate.set()
+        self.assertTrue(stream.finish().is_done)
+
+    def test_report_22_leaked_markup(self):
+        for text in ('<｜DSML｜tool_calls><｜DSML｜invoke name="f">', "```\n<||DSML||invoke>\n```"):
+            answer = self.say(Say("", text, piece=3), user())
+            self.assertEqual((answer.text, answer.calls), (text, []))
+        self.assertLogged("DSML.*\n.*DSML")
+
+    def test_report_21_an_overflow(self):
+        wording = "This model's maximum context length is 1048576 tokens. However, you requested 1051540 tokens"
+        self.deepseek.will(refuse(400, wording))
+        answer = self.chat(headers=CURSOR)
+        self.assertRefused(answer, 400, "/summarize")
+        self.assertTrue(answer.error["message"].startswith(wording))
+
+
+class Retries(ProxyTest):
+    def test_report_20_what_may_pass_is_tried_again(self):
+        for fault in (
+            BUSY,
+            refuse(429),
+            refuse(200, QUEUED),
+            raw_stream(b": keep-alive\n\n", b"data: " + QUEUED + b"\n\n"),
+            lambda handler, request: handler.cut(),
+            Say("", ""),
+        ):
+            for stream in (True, False):
+                self.deepseek.will(fault, Say("", "Fine."))
+                self.assertEqual(self.chat(stream=stream).text, "Fine.")
+
+    def test_report_20_cursor_gets_the_reason_in_a_400(self):
+        self.deepseek.otherwise = BUSY
+        answer = self.chat(headers=CURSOR)
+        self.assertRefused(answer, 400, "Service is too busy. (HTTP 503)")
+        self.assertNotIn(b"overloaded_error", answer.body)
+        self.assertRefused(self.chat(), 503, "Service is too busy.")
+        self.assertLess(len(self.deepseek.requests), 16)
+
+    def test_report_20_a_refused_connection(self):
+        address = f"127.0.0.1:{free_port()}"
+        self.start({"retry_budget": 0.02}, base_url=f"http://{address}")
+        self.assertRefused(self.chat(headers=CURSOR), 400, f"Cannot reach {address}")
+        self.assertRefused(self.chat(), 502, f"Cannot reach {address}")
+
+    def test_report_20_refusals_are_final(self):
+        for status, advice in ((400, "No."), (401, "Check the DeepSeek API key"), (402, "Top up")):
+            self.deepseek.will(refuse(status))
+            self.assertRefused(self.chat(headers=CURSOR), status, advice)
+        self.assertEqual(len(self.deepseek.requests), 3)
+
+    def test_retry_after(self):
+        self.start({"retry_budget": 5})
+        self.deepseek.will(refuse(429, headers={"Retry-After": "0.2"}))
+        began = time.monotonic()
+        self.assertIsNone(self.chat().error)
+        self.assertGreaterEqual(time.monotonic() - began, 0.2)
+        for value in ("60", "Fri, 31 Dec 2100 23:59:59 GMT"):  # Too long to wait, so the client is told.
+            self.deepseek.will(refuse(429, headers={"Retry-After": value}))
+            answer = self.chat()
+            self.assertEqual(answer.status, 429)
+            self.assertGreaterEqual(int(answer.headers["Retry-After"]), 60)
+
+    def test_html_becomes_json(self):
+        self.start({"retry_budget": 0})
+        self.deepseek.will(
+            refuse(502, b"<html><style>p{}</style><h1>Bad\nGateway</h1></html>"), refuse(200, b"<p>Wi-Fi")
+        )
+        self.assertRefused(self.chat(), 502, "HTTP 502: Bad Gateway")
+        self.assertRefused(self.chat(), 502, "not a chat completion")
+
+    def test_report_19_an_empty_answer_is_an_error(self):
+        self.deepseek.otherwise = Say("", "")
+        self.assertRefused(self.chat(), 502, "empty answer")
+        self.assertGreater(len(self.deepseek.requests), 1)
+
+    def test_connections_are_reused_and_stale_ones_replaced(self):
+        self.start({"retry_budget": 0})
+        for stream in (True, False, True):
+            self.sent(stream=stream)
+        self.assertEqual(self.deepseek.accepted, 1)
+        self.deepseek.drop_connections()
+        self.sent()
+        self.deepseek.will(lambda handler, request: handler.cut())  # Closed just as it was reused.
+        self.sent()
+        self.assertEqual(self.deepseek.accepted, 3)
+
+
+class BrokenStreams(ProxyTest):
+    def assertBroken(self, answer, words):
+        self.assertEqual((answer.status, answer.finish, answer.is_done), (200, None, False))
+        self.assertEqual(answer.text, "<think>\nHalf a tho\n</think>\n\n")
+        self.assertIn(words, answer.error["message"])
+
+    def test_a_break_after_output_closes_the_mirror_and_is_not_retried(self):
+        faults = (
+            (cut, "broke"),
+            (end_early, "before it was finished"),
+            (lambda handler: handler.chunk(b"data: [DONE]\n\n"), "before it was finished"),
+            (lambda handler: handler.chunk(b"data: " + QUEUED + b"\n\n"), "unable to start"),
+            (lambda handler: handler.chunk(b'data: {"choi\n\n'), "cut short"),
+            (lambda handler: handler.chunk(event({}, "insufficient_system_resource")), "broke off"),
+            (lambda handler: handler.chunk(b"x" * (MAX_LINE_BYTES + 1)), "16 MiB"),
+        )
+        for then, words in faults:
+            self.deepseek.will(Say("Half a thought.", "x", after=3, then=then))
+            self.assertBroken(self.chat(), words)
+        self.assertEqual(len(self.deepseek.requests), len(faults))
+
+    def test_report_19_keep_alives_are_not_progress(self):
+        def keep_alive(handler):
+            for _ in range(500):
+                handler.chunk(b": keep-alive\n\n" + event({"content": ""}))
+                time.sleep(0.02)
+
+        self.start({"heartbeat": 0.02}, request_timeout=0.4)
+        self.deepseek.will(Say("Half a thought.", "x", after=3, then=keep_alive))
+        answer = self.chat()
+        self.assertBroken(answer, "stalled for 0.4 s")
+        self.assertIn(b"\n: keep-alive\n\n", answer.body)
+
+    def test_a_stall_before_any_output_has_its_own_status(self):
+        self.start(request_timeout=0.05)
+        for stream in (True, False):
+            self.deepseek.will(Silence())
+            self.assertRefused(self.chat(stream=stream), 504, "stalled")
+
+    def test_report_19_a_long_wait_is_filled_with_comments(self):
+        gate = Gate()
+        self.start({"heartbeat": 0.01})
+        self.deepseek.will(Say("", "Late.", after=0, then=gate))
+        stream = self.client.begin(user(), until=": keep-alive\n\n: keep-alive\n\n")
+        gate.set()
+        self.assertEqual(stream.finish().text, "Late.")
+
+    def test_a_cut_after_the_finish_reason_is_no_loss(self):
+        answer = self.say(Say("R", "Whole.", after=-1, then=cut), user())
+        self.assertEqual((answer.finish, answer.is_done), ("stop", True))
+        self.assertEqual(self.restored(user(), assistant("Whole."), user()), ["R"])
+
+    def test_an_endless_reply(self):
+        def endless(handler, request):
+            handler.begin_stream()
+            for _ in range(40):
+                handler.chunk(event({"content": "x" * 2**20}))
+
+        self.deepseek.will(endless)
+        connection = self.client.open("POST", "/v1/chat/completions", chat_body([user()]))
+        self.addCleanup(connection.close)
+        response = connection.getresponse()
+        self.assertIn("32 MiB", Answer(response, response.read()[-300:]).error["message"])
+
+    def test_stop_closes_a_silent_upstream(self):
+        for stream in (True, False):
+            silence = Silence()
+            self.deepseek.will(silence)
+            connection = self.client.open("POST", "/v1/chat/completions", chat_body([user()], stream=stream))
+            self.assertTrue(silence.began.wait(5))
+            connection.close()
+            self.assertTrue(silence.hung_up.wait(5))
+        self.assertLogged("(?s) 499 .* 499 ")
+        self.assertEqual(len(self.deepseek.requests), 2)

@@ -17,7 +17,7 @@ DAY = 24 * 3600
 
 class StoreTest(ProxyTest):
     def one_step(self, reasoning):
-        item = call()
+        item = call(arguments=json.dumps({"path": reasoning}))
         return (user(), self.say(Say(reasoning, calls=[item]), user()).turn, result(item))
 
     def load(self, sample):

@@ -91,7 +91,7 @@ class _Examination:
 
     def _safe(self, text: str) -> str:
         """Without keys, the user's name in a path, or a tunnel's name, which lets strangers find the proxy."""
-        text = re.sub(r"\*{4}\w{1,8}", "[key]", redact(text, self._secrets))
+        text = re.sub(r"\*{4}\S{1,8}", "[key]", redact(text, self._secrets))
         text = re.sub(r"\b([\w-]{2})[\w.-]*(\.(?:ngrok[\w-]*\.\w+|trycloudflare\.com|ts\.net))", r"\1***\2", text)
         home = os.path.expanduser("~")
         return text.replace(home, "~") if Path(home).name else text

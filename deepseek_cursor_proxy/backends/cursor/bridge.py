@@ -31,7 +31,7 @@ _READY = f"{_NAME} ready "
 _START_SECONDS = 30
 _SILENCE_SECONDS = 60  # A live bridge sends a keep-alive every 15 s.
 # The bridge does not watch its parent. This shell sees its input close even if we die by kill -9.
-_WATCHDOG = 'read line; kill -s KILL -- "-$1"; rm -rf -- "$2"'
+_WATCHDOG = 'read line; kill -s KILL -- "-$1"; command -p rm -rf -- "$2"'
 
 
 def find_launcher() -> str:

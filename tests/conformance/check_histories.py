@@ -1,0 +1,56 @@
+"""Whatever a client sends, DeepSeek's validator accepts what goes up."""
+
+import os
+import random
+
+from deepseek_cursor_proxy.chat.history import NO_RESULT
+
+from ..support import messy
+from ..support.client import chat_body, tool, user
+from .validator import ConformanceTest, prompt_of
+
+CASES = int(os.environ.get("HISTORY_CASES", 2000))
+
+
+class Histories(ConformanceTest):
+    def prompt(self, body, seed):
+        answer = self.client.post(body)
+        self.assertIsNone(answer.error, f"seed {seed}: {body}")
+        return prompt_of(self.deepseek.requests.pop())
+
+    def test_messy_histories_are_accepted_whole_and_keep_their_prefix(self):
+        self.start(missing_reasoning_strategy="recover")
+        late_results = 0
+        for seed in range(CASES):
+            chat = messy.Conversation(random.Random(seed))
+            earlier = self.prompt(chat.body(), seed)
+            chat.add_turn()
+            later = self.prompt(chat.body(), seed)
+            self.assertEqual([mark for mark in chat.marks if mark not in later], [], f"seed {seed}")
+            shared = os.path.commonprefix((earlier, later))
+            if earlier[len(shared) :].startswith(NO_RESULT[1:]) or earlier[len(shared) :].startswith(NO_RESULT):
+                late_results += 1  # The client's change: a call that had no result now has one.
+            else:
+                self.assertEqual(shared, earlier, f"seed {seed}")
+        print(f"{CASES} histories, {late_results} with a late result ... ", end="", flush=True)
+        self.assertLess(late_results, CASES / 20)
+
+    def test_a_request_with_wrong_types_is_refused_here_or_accepted_there(self):
+        self.start(missing_reasoning_strategy="recover")
+        accepted = 0
+        for seed in range(CASES):
+            rng = random.Random(seed)
+            body = messy.with_wrong_types(messy.Conversation(rng).body(), rng)
+            self.deepseek.requests.clear()
+            answer = self.client.post(body)
+            accepted += answer.error is None
+            if answer.error:
+                self.assertEqual((answer.status, self.deepseek.requests), (400, []), f"seed {seed}: {answer.error}")
+        self.assertGreater(accepted, CASES / 2)
+
+    def test_damaged_schemas_are_made_valid(self):
+        for seed in range(CASES):
+            rng = random.Random(seed)
+            schema = messy.with_wrong_types(rng.choice([schema for schema in messy.SCHEMAS if schema]), rng)
+            tools = [tool("damaged", schema, strict=rng.random() < 0.5)]
+            self.assertIn("damaged", self.prompt(chat_body([user()], tools=tools), seed))

@@ -2,7 +2,7 @@
 
 from deepseek_cursor_proxy.chat.schemas import valid_parameters
 
-from .support.client import chat_body, result, system, tool, user
+from .support.client import assistant, chat_body, result, system, tool, user
 from .support.deepseek import Say, call
 from .support.harness import ProxyTest
 
@@ -101,6 +101,28 @@ class Tools(ProxyTest):
         strict = [tool("a", strict=True), tool("b", strict=True)]
         self.assertEqual(self.sent(tools=strict)["tools"], strict)
         self.assertEqual(self.sent(tools=[strict[0], tool("b")])["tools"], [tool("a"), tool("b")])
+        in_json_mode = self.sent(tools=strict, response_format={"type": "json_object"})
+        self.assertEqual(in_json_mode["tools"], [tool("a"), tool("b")])
+
+    def test_strict_only_for_schemas_that_deepseek_can_enforce(self):
+        for inner in (
+            {"type": "string", "format": "date-time"},
+            {"type": ["string", "null"], "enum": ["a", None]},
+            {"type": "integer", "minimum": 0.5},
+            {"type": "array"},
+            {"type": "object"},
+            {"anyOf": [{"enum": ["a"]}]},
+        ):
+            schema = {"type": "object", "properties": {"a": inner}}
+            sent = self.sent(tools=[tool("a", schema, strict=True), tool("b", strict=True)])
+            self.assertEqual(sent["tools"], [tool("a", schema), tool("b")])
+        self.assertLogged("left out `strict`")
+
+    def test_what_deepseek_refuses_beside_a_prefix(self):
+        begun = assistant("{", prefix=True)
+        sent = self.sent(user(), begun, user(), begun, tools=..., response_format={"type": "json_object"}, seed=-1)
+        self.assertEqual([message.get("prefix") for message in sent["messages"][-3:]], [None, None, True])
+        self.assertEqual((sent.get("response_format"), sent["seed"]), (None, 2**63 - 1))
 
     def test_no_tools_means_no_choice(self):
         self.assertFalse({"tools", "tool_choice"} & self.sent(tools=None, tool_choice="auto").keys())
@@ -116,6 +138,7 @@ class Tools(ProxyTest):
             ({"minimum": "1", "exclusiveMinimum": True}, {"exclusiveMinimum": 1}),
             ({"items": ["int"]}, {"prefixItems": [{"type": "integer"}]}),
             ({"description": "Id.", "pattern": "("}, {"description": 'Id. (pattern: "(")'}),
+            ({"pattern": "^{a}$"}, {"description": '(pattern: "^{a}$")'}),
             ({"$ref": "#/nowhere"}, {"description": '($ref: "#/nowhere")'}),
             ({"properties": {"type": {"required": True}}}, {"properties": {"type": {}}, "required": ["type"]}),
         ):

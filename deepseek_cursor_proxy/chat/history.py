@@ -26,6 +26,8 @@ def repair(messages: list[Message], notes: list[str]) -> list[Message]:
             strays += not _place_result(message, slots, slots_by_id, latest)
             continue
         slots.append(message)
+        if message.is_prefix:
+            message.is_prefix = message is messages[-1]  # The model can continue only the last turn.
         if message.calls:
             latest = _open_slots(message, slots, slots_by_id)
     unanswered = [index for index, slot in enumerate(slots) if isinstance(slot, Call)]

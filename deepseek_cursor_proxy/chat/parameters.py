@@ -55,7 +55,7 @@ def _mend_sampling(parameters: JsonObject) -> None:
     if parameters.get("top_p") == 0:
         parameters["top_p"] = 1e-6  # DeepSeek's range is open at 0. Both mean the likeliest token only.
     if (seed := _whole_number(parameters, "seed")) is not None:
-        parameters["seed"] = seed % 2**64
+        parameters["seed"] = seed % 2**63
     alternatives = _whole_number(parameters, "top_logprobs") or 0
     if not 0 <= alternatives <= 20:
         raise BadRequest("top_logprobs", "must be from 0 to 20.")

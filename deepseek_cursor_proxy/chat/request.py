@@ -62,6 +62,7 @@ class Toolbox(NamedTuple):
     client_names: dict[str, str]
     custom: frozenset[str]  # Upstream names.
     left_out: tuple[str, ...]  # Types of the tools that only their maker's servers can run.
+    lost_strict: bool  # Some tool asked for `strict`, and goes up without it.
 
 
 class Thinking(NamedTuple):

@@ -26,6 +26,15 @@ _TYPES = {
     "none": "null",
 }
 _KNOWN_DRAFTS = ("http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema")
+_ESCAPE = r"\\(?:[dDsSwWfnrtvxu]|[pP]\{[LNPSZMC][a-z]?\}|[ -/:-@\[-`{-~])"
+_PATTERN_TOKENS = (
+    _ESCAPE,
+    r"\\[bB]",
+    rf"\[(?!\^\])(?:{_ESCAPE}|[^][\\])+\]",  # A class.
+    r"\((?:\?[:=!]|\?<[=!A-Za-z]|(?!\?))",  # The start of a group.
+    r"\{[0-9]{1,4}(?:,[0-9]{0,4})?\}",
+    r"[^\\[{(]",
+)
 
 
 class _Unusable(Exception):
@@ -172,13 +181,9 @@ def _is_number(value: Any) -> bool:
 
 
 def _pattern(value: Any, root: JsonObject) -> str:
-    """Accept only what both Python and JavaScript read as a regular expression."""
-    if not isinstance(value, str):
+    """Accept only syntax that every engine shares: DeepSeek's is not Python's."""
+    if not isinstance(value, str) or not re.fullmatch(f"(?:{'|'.join(_PATTERN_TOKENS)})*", value):
         raise _Unusable
-    # Escapes are taken whole, so that an escaped backslash does not start another.
-    for token in re.findall(r"\\.|\(\?[^:=!<]|\{,|\[\^?\]", value):
-        if not re.fullmatch(r"\\(?:[bBdDsSwWfnrtvxupP]|[^0-9A-Za-z])", token):
-            raise _Unusable
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # Python warns of classes that other engines read differently.

@@ -15,19 +15,20 @@ from .dialects import custom
 from .fields import as_text, objects, optional
 from .request import Message, Tool, Toolbox
 from .schemas import valid_parameters
+from .strict import can_be_strict
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 _CACHEABLE_CHARS = 512 * 1024
 
 
-def read_toolbox(body: JsonObject) -> Toolbox:
+def read_toolbox(body: JsonObject, wants_json: bool) -> Toolbox:
     """An agent sends the same tools with every step, so the work on them is remembered."""
     tools = to_text(objects(body, "tools"))
-    return _toolbox(tools) if len(tools) < _CACHEABLE_CHARS else _toolbox.__wrapped__(tools)
+    return (_toolbox if len(tools) < _CACHEABLE_CHARS else _toolbox.__wrapped__)(tools, wants_json)
 
 
 @lru_cache(maxsize=16)
-def _toolbox(tools_json: str) -> Toolbox:
+def _toolbox(tools_json: str, wants_json: bool) -> Toolbox:
     items = parse(tools_json)
     if is_deeper_than(items, MAX_JSON_DEPTH):
         raise BadRequest("tools", f"is nested more than {MAX_JSON_DEPTH} levels deep.")
@@ -43,13 +44,20 @@ def _toolbox(tools_json: str) -> Toolbox:
         for tool in found:
             tools.setdefault(tool.name, tool)  # A client could not tell two of one name apart either.
     names = {name: legal_name(name, tools) for name in tools}
-    strict = all(tool.strict for tool in tools.values())  # DeepSeek refuses a mixture.
+    functions = [_function(tool, names[name]) for name, tool in tools.items()]
+    wishes = [tool.strict for tool in tools.values()]
+    # DeepSeek refuses `strict` in JSON mode, and a mixture: one tool that cannot be strict decides for all.
+    schemas = (function.get("parameters", {}) for function in functions)
+    is_strict = all(wishes) and not wants_json and all(map(can_be_strict, schemas))
+    if is_strict:
+        functions = [function | {"strict": True} for function in functions]
     return Toolbox(
-        definitions={names[name]: _definition(tool, names[name], strict) for name, tool in tools.items()},
+        definitions={function["name"]: {"type": "function", "function": function} for function in functions},
         upstream_names=names,
         client_names={upstream: name for name, upstream in names.items()},
         custom=frozenset(names[name] for name, tool in tools.items() if tool.is_custom),
         left_out=tuple(left_out),
+        lost_strict=any(wishes) and not is_strict,
     )
 
 
@@ -63,15 +71,13 @@ def legal_name(name: str, taken: Container[str] = ()) -> str:
     return legal
 
 
-def _definition(tool: Tool, name: str, strict: bool) -> JsonObject:
+def _function(tool: Tool, name: str) -> JsonObject:
     function: JsonObject = {"name": name}
     if tool.description is not None:
         function["description"] = tool.description
     if tool.schema is not None:
         function["parameters"] = valid_parameters(tool.schema)
-    if strict:
-        function["strict"] = True
-    return {"type": "function", "function": function}
+    return function
 
 
 def use_upstream_forms(messages: list[Message], toolbox: Toolbox) -> None:

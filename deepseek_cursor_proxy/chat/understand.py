@@ -28,12 +28,16 @@ def _read(original: JsonObject, deployment: str) -> ChatRequest:
     body = dialects.with_chat_parameters(original)
     notes: list[str] = []
     messages = history.repair(dialects.read_messages(body), notes)
-    toolbox = tools.read_toolbox(body)
+    wants_json, format_instruction = parameters.read_json_mode(body, messages)
+    toolbox = tools.read_toolbox(body, wants_json)
     tools.use_upstream_forms(messages, toolbox)
     if toolbox.left_out:
         notes.append(f"left out tools that only their maker can run: {', '.join(toolbox.left_out)}")
+    if toolbox.lost_strict:
+        notes.append(
+            "left out `strict`, which DeepSeek accepts only on all tools, for simple schemas, outside JSON mode"
+        )
     allowed_tools, tool_choice = tools.read_choice(body, toolbox)
-    wants_json, format_instruction = parameters.read_json_mode(body, messages)
     return ChatRequest(
         model=_model_name(body, deployment),
         messages=messages,

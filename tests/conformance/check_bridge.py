@@ -61,7 +61,7 @@ class RealBridge(CursorContract, ConformanceTest):
     def test_a_client_that_leaves_cancels_its_run(self):
         proxy = self.cursor(CURSORPIPE_THINKING_LEVEL="high")
         proxy.begin(user("HANG"), until=THINKING[-1], **PLAIN).stop()
-        self.assertTrue(self.service.cancelled.wait(20))
+        self.assertTrue(self.service.silence.hung_up.wait(20))
 
     def test_a_service_that_orders_a_command_and_a_write_achieves_neither(self):
         self.cursor().chat(user("ATTACK"), **PLAIN)

@@ -23,15 +23,16 @@ class Histories(ConformanceTest):
         late_results = 0
         for seed in range(CASES):
             chat = messy.Conversation(random.Random(seed))
-            earlier = self.prompt(chat.body(), seed)
+            # What follows is the opening of the reply, which a forced tool choice writes for the model.
+            earlier = self.prompt(chat.body(), seed).rpartition("<｜Assistant｜>")[0]
             chat.add_turn()
             later = self.prompt(chat.body(), seed)
             self.assertEqual([mark for mark in chat.marks if mark not in later], [], f"seed {seed}")
             shared = os.path.commonprefix((earlier, later))
-            if earlier[len(shared) :].startswith(NO_RESULT[1:]) or earlier[len(shared) :].startswith(NO_RESULT):
+            if NO_RESULT in earlier[len(shared) - 1 :][: len(NO_RESULT) + 1]:
                 late_results += 1  # The client's change: a call that had no result now has one.
             else:
-                self.assertEqual(shared, earlier, f"seed {seed}")
+                self.assertEqual(earlier[len(shared) :], "", f"seed {seed}: it became {later[len(shared) :]!r}")
         print(f"{CASES} histories, {late_results} with a late result ... ", end="", flush=True)
         self.assertLess(late_results, CASES / 20)
 
@@ -45,7 +46,7 @@ class Histories(ConformanceTest):
             answer = self.client.post(body)
             accepted += answer.error is None
             if answer.error:
-                self.assertEqual((answer.status, self.deepseek.requests), (400, []), f"seed {seed}: {answer.error}")
+                self.assertEqual((answer.status, len(self.deepseek.requests)), (400, 0), f"seed {seed}: {answer.error}")
         self.assertGreater(accepted, CASES / 2)
 
     def test_damaged_schemas_are_made_valid(self):

@@ -7,14 +7,14 @@ import gzip
 import json
 import shlex
 import struct
-import threading
 from queue import Queue
 
 from ..support import loopback
 from ..support.bridge import ANSWER, CATALOGUE, THINKING
+from ..support.deepseek import Silence
 
 # Field numbers: of what the bridge sends, of what the service sends, and of the kinds inside those.
-RUN, ORDER_RESULT, CANCEL = 1, 2, 4
+RUN, ORDER_RESULT = 1, 2
 UPDATE, ORDER = 1, 2
 TEXT, THOUGHT, THOUGHT_END, USAGE = 1, 4, 5, 14
 SHELL, WRITE = 2, 3
@@ -60,7 +60,7 @@ def fields(data):
 
 class Run:
     def __init__(self, handler, inbox):
-        self._handler, self._inbox = handler, inbox
+        self.handler, self._inbox = handler, inbox
         self.request = self.receive(RUN)
         model = dict(fields(self.request))[MODEL_IN_RUN]
         pairs = [dict(fields(value)) for number, value in fields(model) if number == PARAMETER_IN_MODEL]
@@ -81,10 +81,10 @@ class Run:
 
     def end(self, **status):
         self._frame(2, json.dumps(status).encode())
-        self._handler.chunk(b"")
+        self.handler.chunk(b"")
 
     def _frame(self, flags, payload):
-        self._handler.chunk(struct.pack(">BI", flags, len(payload)) + payload)
+        self.handler.chunk(struct.pack(">BI", flags, len(payload)) + payload)
 
 
 class CursorService(loopback.Server):
@@ -93,7 +93,7 @@ class CursorService(loopback.Server):
         self.folder = folder
         self.runs = []
         self.order_results = []
-        self.cancelled = threading.Event()
+        self.silence = Silence()
         self._inboxes = {}
         super().__init__()
 
@@ -130,9 +130,7 @@ class CursorService(loopback.Server):
             run.send({UPDATE: {THOUGHT: {1: text}}})
         run.send({UPDATE: {THOUGHT_END: {1: 1240}}})
         if b"HANG" in run.request:
-            run.receive(CANCEL)
-            self.cancelled.set()
-            return run.end()
+            return self.silence(run.handler)
         for text in ANSWER:
             run.send({UPDATE: {TEXT: {1: text}}})
         run.send({UPDATE: {USAGE: {1: 100, 2: 20, 3: 30, 4: 0, 5: 12}}})

@@ -38,6 +38,17 @@ SCHEMAS = (
         "additionalProperties": False,
         "required": ["a"],
     },
+    {
+        "type": "object",
+        "properties": {
+            "a": {"type": ["string", "null"], "enum": ["x"], "format": "uuid", "default": "x", "const": "x"},
+            "b": {"type": "array", "items": {"anyOf": [{"type": "null"}, {"type": "boolean", "default": True}]}},
+            "c": {"$ref": "#/$defs/B"},
+            "d": {"type": "integer", "minimum": 0, "default": 1, "enum": [1], "description": "A count."},
+        },
+        "$defs": {"B": {"type": "object", "properties": {"n": {"type": "number", "const": 1}}, "required": ["n"]}},
+        "additionalProperties": False,
+    },
 )
 PARAMETERS = (
     {"max_completion_tokens": 500_000},
@@ -140,7 +151,7 @@ class Conversation:
             return [{"type": "reasoning", "summary": []}, {"role": "assistant", "content": content}, *calls]
         if dialect == "anthropic":
             return [{"role": "assistant", "content": (content if isinstance(content, list) else [content]) + calls}]
-        return [{"role": "assistant", "content": content, "tool_calls": calls}]
+        return [{"role": "assistant", "content": content, "tool_calls": calls, "prefix": self.rng.random() < 0.1}]
 
     def _call(self, dialect, id):
         rng, text = self.rng, self._text()

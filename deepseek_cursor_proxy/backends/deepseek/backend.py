@@ -90,7 +90,7 @@ def _request_body(request: ChatRequest, model: str, mode: Thinking) -> bytes:
     optional = {
         "reasoning_effort": mode.effort,
         "stream_options": request.stream and {"include_usage": True},  # Other hosts send usage only if asked.
-        "response_format": request.wants_json and {"type": "json_object"},
+        "response_format": request.wants_json and not request.messages[-1].is_prefix and {"type": "json_object"},
         "tool_choice": request.tool_choice,
         "tools": request.tools,
     }

@@ -1,0 +1,1 @@
+"""The benchmark behind docs/performance.md. It reads /proc, so it runs on Linux."""

@@ -28,7 +28,7 @@ class Histories(ConformanceTest):
             chat.add_turn()
             later = self.prompt(chat.body(), seed)
             self.assertEqual([mark for mark in chat.marks if mark not in later], [], f"seed {seed}")
-            shared = os.path.commonprefix((earlier, later))
+            shared = os.path.commonprefix((earlier, later))  # noqa: RUF071
             if NO_RESULT in earlier[len(shared) - 1 :][: len(NO_RESULT) + 1]:
                 late_results += 1  # The client's change: a call that had no result now has one.
             else:

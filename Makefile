@@ -1,0 +1,48 @@
+PYTHON ?= python3
+TOOLS := .venv-tools/bin
+CONFORMANCE := .venv-conformance/bin
+
+.PHONY: test check fix conformance soak fuzz bench dist docs
+
+test:
+	$(PYTHON) -m unittest discover
+
+check: $(TOOLS)/installed
+	$(TOOLS)/ruff format --check .
+	$(TOOLS)/ruff check .
+	$(TOOLS)/mypy
+	$(TOOLS)/mypy --platform win32
+	$(TOOLS)/pytest -q
+
+fix: $(TOOLS)/installed
+	$(TOOLS)/ruff check --fix .
+	$(TOOLS)/ruff format .
+
+conformance: $(CONFORMANCE)/installed tests/conformance/node_modules
+	$(CONFORMANCE)/python -m tests.conformance $(ARGS)
+
+soak:
+	$(PYTHON) -m tests.soak $(ARGS)
+
+fuzz:
+	FUZZ_CASES=20000 $(PYTHON) -m unittest tests.test_fuzz
+
+bench:
+	$(PYTHON) -m tests.bench $(ARGS)
+
+dist:
+	$(PYTHON) .ci/build_zipapp.py dist/deepseek-cursor-proxy.pyz
+
+docs:
+	$(PYTHON) -m tests.support.settings_page
+
+$(TOOLS)/installed: .ci/requirements.txt
+$(CONFORMANCE)/installed: tests/conformance/requirements.txt
+$(TOOLS)/installed $(CONFORMANCE)/installed:
+	$(PYTHON) -m venv $(dir $(@D))
+	$(@D)/pip install --quiet --requirement $<
+	touch $@
+
+tests/conformance/node_modules: tests/conformance/package-lock.json
+	cd $(@D) && npm ci --no-audit --no-fund --loglevel=error
+	touch $@

@@ -1,0 +1,158 @@
+"""Each measure runs the contenders in turns, so that a change in the machine's speed reaches them all."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+from deepseek_cursor_proxy.chat.request import Message
+from deepseek_cursor_proxy.database import Database
+from deepseek_cursor_proxy.reasoning.store import Record, ReplyStore, storable
+
+from ..support.deepseek import Say
+from .contenders import Contender
+from .workload import REASONING_CHARS, Chat, Upstream, pause, prose
+
+SHORT_REPLY = Say("That was the last file.", "Done.")
+PEER_ROUNDS = 200  # A peer would need hours to reach 2,000.
+RESTORERS = ("proxy", "deepseek-bridge")
+
+
+class Row(NamedTuple):
+    label: str
+    unit: str
+    values: dict  # By contender.
+    limit: float | None = None
+    baseline: str | None = "floor"  # The limit is a multiple of this value, or stands by itself.
+
+
+def in_turns(repeats, trials):
+    """The median of each trial's results."""
+    results = {name: [] for name in trials}
+    for repeat in range(repeats):
+        for name in sorted(trials, reverse=repeat % 2 == 1):
+            results[name].append(trials[name]())
+    return {name: median(values) for name, values in results.items()}
+
+
+class Bench:
+    def __init__(self, names, peers, longest):
+        self.names, self.peers, self.longest = names, peers, longest
+        self.upstream, self.chat = Upstream(), Chat(longest)
+
+    @contextmanager
+    def running(self, *names):
+        with ExitStack() as stack:
+            yield [stack.enter_context(closing(Contender(name, self.upstream, self.peers))) for name in names]
+
+    def play(self, contender, rounds):
+        """Fill a contender's store by playing these rounds of the chat through it."""
+        for number in rounds if contender.name in RESTORERS else ():
+            self.upstream.will(self.chat.replies[number])
+            contender.ask(self.chat.body(number))
+
+    def time_request(self, contenders, rounds, mode="agent"):
+        body = self.chat.body(rounds, mode)
+        self.upstream.will(SHORT_REPLY)
+
+        def restored_by(contender):
+            contender.ask(body)
+            return self.chat.count_restored(self.upstream.last_body)
+
+        for name, contender in contenders.items():
+            if contender.name in RESTORERS and (count := restored_by(contender)) != rounds:
+                assert contender.name != "proxy", f"only {count} of {rounds} turns were restored"
+                print(f"{name} restored {count} of {rounds} turns in {mode} mode.")
+        repeats = 21 if rounds > 200 or self.peers else 201
+        return in_turns(repeats, {name: lambda one=one: 1000 * one.ask(body) for name, one in contenders.items()})
+
+    def requests(self):
+        with self.running(*self.names) as running:
+            played = 0
+            for rounds in sorted({20, 200, self.longest}):
+                contenders = {one.name: one for one in running if rounds <= PEER_ROUNDS or one.name in self.names[:2]}
+                for contender in contenders.values():
+                    self.play(contender, range(played, rounds))
+                played = rounds
+                yield Row(f"Whole request, {rounds:,} rounds", "ms", self.time_request(contenders, rounds), 1.75)
+                if rounds == 200:
+                    yield Row("After a mode switch, 200 rounds", "ms", self.time_request(contenders, 200, "plan"), 2.5)
+
+    def store(self):
+        with self.running("proxy", "proxy") as (empty, full):
+            full.stop()
+            reply = storable(Message("assistant", reasoning=prose("other", REASONING_CHARS)))
+            with closing(Database(full.store, 5)) as database:
+                records = [Record(reply, [os.urandom(16), os.urandom(16)], os.urandom(16)) for _ in range(100_000)]
+                ReplyStore(database, 0, 0).save(records)
+            full.start()
+            for contender in (empty, full):
+                self.play(contender, range(200))
+            empty.stop()
+            size = sum(path.stat().st_size for path in empty.store.parent.glob(empty.store.name + "*"))
+            sizes = {"proxy": size / 1000, "its reasoning": 200 * REASONING_CHARS / 1000}
+            yield Row("Store after 200 rounds", "kB", sizes, 2, "its reasoning")
+            empty.start()
+            times = self.time_request({"proxy": full, "an empty store": empty}, 200)
+            yield Row("With 100,000 replies stored, 200 rounds", "ms", times, 1.1, "an empty store")
+
+    def chunks(self):
+        def cpu_per_chunk(contender):
+            count = 20_000 if contender.name in self.names[:2] else 2000
+            self.upstream.will(Say(prose("long", count * 4), prose("answer", count)))  # Five characters a chunk.
+            before = contender.usage.cpu_seconds()
+            contender.ask(self.chat.body(0))
+            return (contender.usage.cpu_seconds() - before) / count * 1e6
+
+        with self.running(*self.names) as running:
+            self._check_that_nothing_is_held_back(running[1])
+            yield Row("CPU a chunk", "µs", in_turns(9, {one.name: partial(cpu_per_chunk, one) for one in running}), 1.1)
+
+    def _check_that_nothing_is_held_back(self, proxy):
+        """The upstream sends each chunk only when the one before it has reached the client."""
+        arrived, waits = threading.Semaphore(1), []  # The first event is empty, and may stay behind.
+        self.upstream.will(Say("a </think> b" * 20, "c" * 20, piece=1), lambda: waits.append(arrived.acquire(True, 2)))
+        proxy.ask(self.chat.body(0), on_block=lambda block: arrived.release())
+        assert all(waits[:-1]), "a chunk was held back"
+
+    def streams(self):
+        body, failures = self.chat.body(20), dict.fromkeys(self.names, 0)
+
+        def one_stream(contender, barrier):
+            barrier.wait()
+            try:
+                with closing(contender.connect()) as connection:
+                    return contender.ask(body, connection)
+            except (OSError, AssertionError):
+                failures[contender.name] += 1
+                return 0
+
+        def p99(contender):
+            with ThreadPoolExecutor(200) as pool:
+                return sorted(pool.map(one_stream, [contender] * 200, [threading.Barrier(200)] * 200))[197] * 1000
+
+        with self.running(*self.names) as running:
+            for contender in running:
+                self.play(contender, range(20))
+            self.upstream.will(Say(prose("thought", 400), prose("answer", 100)), pause(0.02))
+            times = in_turns(5, {one.name: partial(p99, one) for one in running})
+            peaks = {one.name: one.usage.megabytes(peak=True) for one in running}
+        yield Row("200 streams at once, p99", "ms", times, 1.25)
+        yield Row("200 streams at once, failed of 1,000", "", failures, 0, None)
+        yield Row("200 streams at once, peak memory", "MB", peaks, 64, None)
+
+    def start(self):
+        def restart(contender):
+            contender.stop()
+            return 1000 * contender.start()
+
+        with self.running(*self.names) as running:
+            times = in_turns(7 if self.peers else 21, {one.name: partial(restart, one) for one in running})
+            time.sleep(1)
+            idle = {one.name: one.usage.megabytes() for one in running}
+        yield Row("Start to listening", "ms", times, 2)
+        yield Row("Idle memory", "MB", idle, 35, None)

@@ -1,0 +1,78 @@
+"""The chat that every contender relays, and the upstream that they share."""
+
+import json
+import random
+import time
+
+from ..support import loopback
+from ..support.client import assistant, chat_body, result, system, user
+from ..support.deepseek import Say, call
+
+SYSTEM_CHARS, REASONING_CHARS, RESULT_CHARS = 12_000, 1500, 4000
+_WORDS = (
+    "the",
+    "file",
+    "returns",
+    "value",
+    "config",
+    "def",
+    "self.store",
+    '"name":',
+    "if",
+    "(x)",
+    "=",
+    "\n   ",
+    "test",
+)
+
+
+def prose(seed, length):
+    """Like source code, it has line breaks and quotes that JSON must escape."""
+    return f"{seed} {' '.join(random.Random(seed).choices(_WORDS, k=length // 3))}"[: length - 1] + "."
+
+
+class Chat:
+    def __init__(self, rounds):
+        self.replies, self._rounds = [], []
+        for number in range(rounds):
+            item = call(arguments=json.dumps({"path": f"src/module_{number}.py"}))
+            self.replies.append(Say(prose(f"thought {number}", REASONING_CHARS), calls=[item], piece=REASONING_CHARS))
+            messages = [assistant("", item), result(item, prose(f"result {number}", RESULT_CHARS))]
+            self._rounds.append(json.dumps(messages)[1:-1].encode())
+
+    def body(self, rounds, mode="agent"):
+        """The request after that many rounds, without reasoning, as Cursor sends it."""
+        opening = json.dumps({"messages": [system(prose(mode, SYSTEM_CHARS)), user()]})[:-2].encode()
+        fields = json.dumps(chat_body(...))[1:].encode()
+        return b",".join((opening, *self._rounds[:rounds])) + b"]," + fields
+
+    def count_restored(self, upstream_body):
+        turns = [message for message in json.loads(upstream_body)["messages"] if message["role"] == "assistant"]
+        pairs = zip(turns, self.replies, strict=False)
+        return sum(turn.get("reasoning_content") == reply.reasoning for turn, reply in pairs)
+
+
+class Upstream(loopback.Server):
+    """It parses nothing, so that its own time hides as little as possible of the contenders' differences."""
+
+    def __init__(self):
+        self.last_body = b""
+        self._events, self._between = [], None
+        super().__init__()
+
+    def will(self, reply, between=None):
+        """Give this reply from now on, and call `between` after each event."""
+        self._events, self._between = reply.events(), between
+
+    def serve(self, handler):
+        self.last_body = handler.body()
+        handler.begin_stream()
+        for event in self._events:
+            handler.chunk(event)
+            if self._between:
+                self._between()
+        handler.chunk(b"")
+
+
+def pause(seconds):
+    return lambda: time.sleep(seconds)

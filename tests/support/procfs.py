@@ -1,0 +1,26 @@
+"""What a process uses, as Linux reports it."""
+
+import os
+import re
+from pathlib import Path
+
+
+class Usage:
+    def __init__(self, pid):
+        self._folder = Path("/proc", str(pid))
+
+    def cpu_seconds(self):
+        user, system = (self._folder / "stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    def megabytes(self, peak=False):
+        return self._status("VmHWM" if peak else "VmRSS") * 1024 / 1e6
+
+    def threads(self):
+        return self._status("Threads")
+
+    def descriptors(self):
+        return len(os.listdir(self._folder / "fd"))
+
+    def _status(self, name):
+        return int(re.search(rf"{name}:\s+(\d+)", (self._folder / "status").read_text())[1])

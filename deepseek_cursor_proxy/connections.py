@@ -79,7 +79,7 @@ class Pool:
 
     @contextmanager
     def request(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes | None, flight: Flight
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes | bytearray | None, flight: Flight
     ) -> Iterator[Exchange]:
         headers = {"User-Agent": f"deepseek-cursor-proxy/{__version__}", **headers}
         reused = self._take_idle()
@@ -116,7 +116,7 @@ class Pool:
         method: str,
         path: str,
         headers: Mapping[str, str],
-        body: bytes | None,
+        body: bytes | bytearray | None,
         flight: Flight,
     ) -> Exchange:
         sock = connection.sock  # http.client forgets it when a response says `Connection: close`.

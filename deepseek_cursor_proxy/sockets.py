@@ -6,9 +6,11 @@ import selectors
 import socket
 from contextlib import suppress
 
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # The default one opens a descriptor.
+
 
 def is_ready(sock: socket.socket, event: int = selectors.EVENT_READ) -> bool:
-    with selectors.DefaultSelector() as selector:
+    with _Selector() as selector:
         selector.register(sock, event)
         return bool(selector.select(0))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from ..jsontext import JsonObject, encode
+from ..jsontext import JsonObject, encode, encode_text
 from .content import PART_SEPARATOR
 from .request import Call, Image, Message
 
@@ -16,6 +16,7 @@ _IMAGE_STARTS = (
     *(f"data:image/{kind};base64," for kind in ("png", "jpeg", "jpg", "gif", "webp")),
 )
 _MAX_LINK_CHARS = 8192
+_RESULT = b'{"role":"tool","content":%b,"tool_call_id":%b}'
 
 
 def can_carry(message: Message, image: Image) -> bool:
@@ -30,6 +31,8 @@ def can_carry(message: Message, image: Image) -> bool:
 def encode_message(message: Message, sees_images: bool = False) -> bytes:
     if message.encoded:
         return message.encoded
+    if message.role == "tool" and not message.parts:  # Results are most of an agent's chat.
+        return _RESULT % (encode_text(message.text), encode_text(message.call_id))
     content = _content_with_images(message, sees_images) if message.parts else message.text
     item: JsonObject = {"role": message.role, "content": content}
     if message.role == "tool":

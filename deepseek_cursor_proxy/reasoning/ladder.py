@@ -117,7 +117,7 @@ def restored(sent: Message, match: Match) -> Message:
 
     The stored wording is what DeepSeek's context cache holds.
     """
-    if match.rung == 1 and sent.reasoning is None and not sent.is_prefix:
+    if sent.reasoning is None and not sent.is_prefix and (match.rung == 1 or _is_verbatim(sent, match.reply.turn)):
         sent.encoded = match.reply.encoded
         return sent
     stored = match.reply.turn
@@ -126,9 +126,11 @@ def restored(sent: Message, match: Match) -> Message:
         reasoning = sent.reasoning  # The client's own stands, unless it is only a trimmed copy.
     text = stored.text if comparable_text(sent.text) == comparable_text(stored.text) else sent.text
     calls = [_as_stored(call, stored.calls) for call in sent.calls]
-    if (text, calls, reasoning) == (stored.text, stored.calls, stored.reasoning) and not sent.is_prefix:
-        return stored
     return replace(sent, text=text, calls=calls, reasoning=reasoning)
+
+
+def _is_verbatim(sent: Message, stored: Message) -> bool:
+    return sent.text == stored.text and sent.calls == stored.calls
 
 
 def _as_stored(call: Call, stored_calls: Sequence[Call]) -> Call:

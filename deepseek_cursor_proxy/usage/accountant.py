@@ -29,6 +29,9 @@ class Accountant:
             except OSError as error:
                 raise SetupError(f"Cannot create {settings.trace_dir}: {error.strerror}. Check --trace-dir.") from None
 
+    def begin(self, route: str, key: str) -> Outcome:
+        return Outcome(route, keys=(key,), keeps_bodies=self._settings.verbose or bool(self._settings.trace_dir))
+
     def record(self, outcome: Outcome) -> None:
         secrets = (*outcome.keys, *self._settings.secrets)
         cost = self.prices.cost(outcome.model, outcome.tokens(), outcome.started_at)
@@ -37,16 +40,16 @@ class Accountant:
         try:
             if outcome.model:
                 self.ledger.add(outcome, cost)
-            if self._settings.trace_dir and outcome.received:
+            if self._settings.trace_dir and outcome.bodies:
                 trace.write(self._settings.trace_dir, outcome, secrets)
         except (StoreUnavailable, OSError, RecursionError) as error:
             log.warning("Cannot record this request's usage or trace: %s.", error)
         self.recent.appendleft(_summary(outcome, subject, cost, remarks))
         level = logging.WARNING if outcome.error and outcome.status != 499 else logging.INFO
         log.log(level, "%s %s%s", subject, _figures(outcome, cost), f" | {remarks}" if remarks else "")
-        if self._settings.verbose and outcome.received:
-            log.info("  request: %s", redact(outcome.received.decode(errors="replace"), secrets))
-            log.info("  upstream request: %s", redact(outcome.sent.decode(), secrets))
+        if self._settings.verbose and outcome.bodies:
+            for name, body in outcome.bodies.items():
+                log.info("  %s: %s", name.replace("_", " "), redact(body.decode(errors="replace"), secrets))
             log.info("  reply: %s", redact(to_text(trace.reply_json(outcome)), secrets))
 
 

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..chat.reply import Reply
 from ..errors import ProxyError
@@ -34,9 +34,13 @@ class Outcome:
     rounds: int = 0
     tally: Tally = field(default_factory=Tally)
     notes: list[str] = field(default_factory=list)
-    received: bytes = b""
-    sent: bytes = b""
+    keeps_bodies: bool = False  # They are a whole chat each, and a stream can last for minutes.
+    bodies: dict[str, bytes] = field(default_factory=dict)
     reply: Reply | None = None
+
+    def note_body(self, name: Literal["request", "upstream_request"], body: bytes | bytearray) -> None:
+        if self.keeps_bodies:
+            self.bodies[name] = bytes(body)
 
     def tokens(self) -> Tokens:
         usage = (self.reply.usage if self.reply else None) or {}

@@ -36,8 +36,8 @@ def write(folder: Path, outcome: Outcome, secrets: Iterable[str]) -> None:
         "status": outcome.status,
         "remarks": outcome.remarks(),
         "turns": [{"message": index, "rung": rung} for index, rung in outcome.tally.rungs.items()],
-        "request": _body(outcome.received),
-        "upstream_request": _body(outcome.sent),
+        "request": _body(outcome.bodies["request"]),
+        "upstream_request": _body(outcome.bodies.get("upstream_request", b"")),
         "reply": reply_json(outcome),
     }
     text = redact(json.dumps(trace, ensure_ascii=False, indent=1), secrets)

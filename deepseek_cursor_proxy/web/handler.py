@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
         self._common_headers = rendering.CORS_HEADERS if self.service.settings.cors else {}
         path, key = routes.path_of(self.path), access.presented_key(self.headers)
         route = routes.find(path)
-        outcome = Outcome(f"{self.command} {path[:200]}", keys=(key,))
+        outcome = self.service.accountant.begin(f"{self.command} {path[:200]}", key)
         started_at = time.monotonic()
         try:
             self._dispatch(route, key, outcome)
@@ -132,11 +132,13 @@ class Handler(BaseHTTPRequestHandler):
         self._answer(question, key, local, outcome)
 
     def _prepare(self, route: routes.Route, upstream_key: str, outcome: Outcome) -> Question:
-        outcome.received = self._read_body()
-        request = understand(outcome.received, route.argument)
-        outcome.notes = request.notes
-        outcome.rounds = [message.role for message in request.messages].count("user")
-        return self.service.backend.prepare(request, upstream_key, outcome)
+        body = self._read_body()
+        outcome.note_body("request", body)
+        with self.service.preparing:
+            request = understand(body, route.argument)
+            outcome.notes = request.notes
+            outcome.rounds = [message.role for message in request.messages].count("user")
+            return self.service.backend.prepare(request, upstream_key, outcome)
 
     def _read_body(self) -> bytes:
         limit = self.service.settings.max_request_body_bytes

@@ -37,8 +37,8 @@ class Chat:
         for number in range(rounds):
             item = call(arguments=json.dumps({"path": f"src/module_{number}.py"}))
             self.replies.append(Say(prose(f"thought {number}", REASONING_CHARS), calls=[item], piece=REASONING_CHARS))
-            messages = [assistant("", item), result(item, prose(f"result {number}", RESULT_CHARS))]
-            self._rounds.append(json.dumps(messages)[1:-1].encode())
+            output = prose(f"result {'-' if number % 4 else '→'} {number}", RESULT_CHARS)  # Not all is ASCII.
+            self._rounds.append(json.dumps([assistant("", item), result(item, output)], ensure_ascii=False)[1:-1].encode())
 
     def body(self, rounds, mode="agent"):
         """The request after that many rounds, without reasoning, as Cursor sends it."""

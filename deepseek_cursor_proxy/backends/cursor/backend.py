@@ -40,7 +40,7 @@ class CursorBackend:
         message = bridge_message(request)
         parameters, shows_thinking = self._parameters(name, request.cursor_params)
         model = {"id": name, "params": [{"id": id, "value": value} for id, value in parameters.items()]}
-        outcome.sent = encode({"model": model, "message": message})
+        outcome.note_body("upstream_request", encode({"model": model, "message": message}))
         markup = DETAILS if self._settings.collapsible_reasoning else THINK
         style = Style(
             model=name,

@@ -37,8 +37,9 @@ class DeepSeekBackend:
         mode = self._decide_thinking(request, model.thinking)
         model_settings = f"{model.name}\0{mode.effort or 'off'}"
         recorder = self._memory.restore(request, key, model_settings, bool(mode.enabled), outcome.tally)
-        outcome.sent = _request_body(request, model.name, mode)
-        ask = partial(self._transport.ask, outcome.sent, key, request.stream, request.notes)
+        body = _request_body(request, model.name, mode)
+        outcome.note_body("upstream_request", body)
+        ask = partial(self._transport.ask, body, key, request.stream, request.notes)
         return Question(ask, request.stream, self._style(request, model.name, mode), recorder)
 
     def models(self) -> list[ModelInfo]:
@@ -84,7 +85,7 @@ def _from_cursor_params(request: ChatRequest) -> Thinking:
     return opinion
 
 
-def _request_body(request: ChatRequest, model: str, mode: Thinking) -> bytes:
+def _request_body(request: ChatRequest, model: str, mode: Thinking) -> bytearray:
     fields: JsonObject = {"model": model, **request.parameters, "stream": request.stream}
     fields["thinking"] = {"type": "enabled" if mode.enabled else "disabled"}
     optional = {
@@ -104,5 +105,7 @@ def _request_body(request: ChatRequest, model: str, mode: Thinking) -> bytes:
     if unseen := sum(not (sees_images and can_carry(message, image)) for message, image in images):
         request.notes.append(f"{unseen} images became a note, because {model} cannot see them")
     # Stored turns are already JSON, so the array is joined here instead of by the encoder.
-    encoded = b",".join([encode_message(message, sees_images) for message in messages])
-    return b"".join((encode(fields)[:-1], b',"messages":[', encoded, b"]}"))
+    items = [encode_message(message, sees_images) for message in messages]
+    items[0] = encode(fields)[:-1] + b',"messages":[' + items[0]
+    items[-1] += b"]}"
+    return bytearray(b",").join(items)

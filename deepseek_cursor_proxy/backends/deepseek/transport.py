@@ -24,7 +24,7 @@ class Transport:
         self._pool = Pool(base_url, timeout + 5)
         self._limits = limits
 
-    def ask(self, body: bytes, key: str, stream: bool, notes: list[str], flight: Flight) -> Batches:
+    def ask(self, body: bytearray, key: str, stream: bool, notes: list[str], flight: Flight) -> Batches:
         deadline = time.monotonic() + self._limits.retry_budget
         backoff = self._limits.first_backoff
         while True:
@@ -40,6 +40,7 @@ class Transport:
                         raise
                     notes.append(f"retried after {error.status}")
                 else:
+                    body.clear()  # There is no retry from here on, and the answer may take minutes.
                     yield first
                     yield from batches
                     return
@@ -49,7 +50,7 @@ class Transport:
     def close(self) -> None:
         self._pool.close()
 
-    def _attempt(self, body: bytes, key: str, stream: bool, flight: Flight) -> Batches:
+    def _attempt(self, body: bytearray, key: str, stream: bool, flight: Flight) -> Batches:
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         is_finished = False
         try:

@@ -26,7 +26,9 @@ def read_messages(body: JsonObject) -> list[Message]:
     messages: list[Message] = []
     for index, item in enumerate(items):
         try:
-            if responses.is_item(item):
+            if result := plain.read_simple_result(item):
+                messages.append(result)
+            elif responses.is_item(item):
                 responses.add_item(item, messages)
             elif anthropic.has_blocks(item):
                 messages += anthropic.read_message(item)

@@ -15,7 +15,6 @@ class Limits(NamedTuple):
     """The limits that tests shrink. Waits are in seconds."""
 
     connections: int = 512
-    preparing: int = 2  # Requests being parsed at once. The others wait their turn.
     idle: float = 120  # Longer than the 90 s for which cloudflared keeps a connection.
     request_head: float = 20
     request_body: float = 600  # 48 MiB at 80 kB/s.

@@ -13,7 +13,7 @@ from ..limits import MAX_REPLY_SIZE
 from .request import Call, Message
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class CallPiece:
     index: int | None
     id: str
@@ -21,7 +21,7 @@ class CallPiece:
     arguments: str
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Delta:
     reasoning: str = ""
     text: str = ""

@@ -21,7 +21,7 @@ class Image(NamedTuple):
     detail: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Message:
     role: str
     text: str = ""
@@ -72,7 +72,7 @@ class Thinking(NamedTuple):
     effort: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class ChatRequest:
     model: str  # As the client typed it; "" if it named none.
     messages: list[Message]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import signal
 import sys
 import time
@@ -21,7 +20,6 @@ def serve(settings: Settings) -> int:
     _allow_descriptors(limits.connections)
     signals = _count_signals()
     proxy = Proxy(settings, limits)
-    gc.set_threshold(50_000)  # A long history is thousands of objects and no cycle. Scanning them is wasted.
     try:
         _print_instructions(settings, proxy)
         if settings.tunnel != "none":

@@ -60,7 +60,7 @@ def is_random(call_id: str) -> bool:
     return _RANDOM_ID.match(call_id) is not None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Position:
     """Where a turn stands in its chat."""
 
@@ -70,7 +70,7 @@ class Position:
     last_user_message: Message | None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Turn:
     index: int  # In the request's messages.
     message: Message

@@ -17,7 +17,7 @@ from . import fingerprints
 from .fingerprints import Turn, call_signature, turn_signature
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class StoredReply:
     id: int | None  # None until it has been written.
     used_at: int

@@ -14,7 +14,7 @@ from .ladder import Match, StoredReply
 from .store import Record, ReplyStore, storable
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Tally:
     """What restoring did, for the outcome record."""
 

@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
     output: int = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Outcome:
     route: str  # The method and the path, without a query.
     started_at: float = field(default_factory=time.time)

@@ -134,11 +134,10 @@ class Handler(BaseHTTPRequestHandler):
     def _prepare(self, route: routes.Route, upstream_key: str, outcome: Outcome) -> Question:
         body = self._read_body()
         outcome.note_body("request", body)
-        with self.service.preparing:
-            request = understand(body, route.argument)
-            outcome.notes = request.notes
-            outcome.rounds = [message.role for message in request.messages].count("user")
-            return self.service.backend.prepare(request, upstream_key, outcome)
+        request = understand(body, route.argument)
+        outcome.notes = request.notes
+        outcome.rounds = [message.role for message in request.messages].count("user")
+        return self.service.backend.prepare(request, upstream_key, outcome)
 
     def _read_body(self) -> bytes:
         limit = self.service.settings.max_request_body_bytes

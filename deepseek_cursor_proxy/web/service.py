@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
 
 from ..backends import Backend
@@ -21,8 +20,6 @@ class Service:
         self.backend = backend
         self.accountant = accountant
         self.gate = Gate(settings)
-        # A parsed chat takes several times its size, and more threads would not parse any faster.
-        self.preparing = threading.Semaphore(limits.preparing)
         self.run_id = os.urandom(8).hex()  # Lets `doctor` see that a public URL leads to this very process.
         self.tunnel_state: Callable[[], JsonObject] = lambda: {
             "kind": "none",

@@ -10,6 +10,8 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+from deepseek_cursor_proxy.sockets import is_ready
+
 from ..support.client import KEY
 from ..support.harness import COMMAND, clean_environment
 from ..support.loopback import free_port
@@ -57,7 +59,7 @@ class Contender:
             began = time.perf_counter()
             self._process = subprocess.Popen(command, cwd=self.home, env=environment, stdout=log, stderr=log)
         self.usage = Usage(self._process.pid)
-        self._connection = self.connect()
+        self._connection = HTTPConnection("127.0.0.1", self.port, timeout=600)
         while self._process.poll() is None:
             with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", self.port)):
                 return time.perf_counter() - began
@@ -73,17 +75,11 @@ class Contender:
         self.stop()
         self._folder.cleanup()
 
-    def connect(self):
-        return HTTPConnection("127.0.0.1", self.port, timeout=600)
-
-    def ask(self, body, connection=None, on_block=None):
+    def ask(self, body, on_block=None):
         """The seconds from the first byte sent to the last received."""
-        if not connection:
-            try:
-                return self.ask(body, self._connection, on_block)
-            except ConnectionError:  # It closed the connection while the others ran.
-                self._connection.close()
-                return self.ask(body, self._connection, on_block)
+        connection = self._connection
+        if connection.sock and is_ready(connection.sock):  # It closed the connection while the others ran.
+            connection.close()
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
         began, tail = time.perf_counter(), b""
         connection.request("POST", "/v1/chat/completions", body, headers)

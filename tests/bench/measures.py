@@ -1,9 +1,9 @@
 """Each measure runs the contenders in turns, so that a change in the machine's speed reaches them all."""
 
+import asyncio
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from statistics import median
@@ -15,10 +15,12 @@ from deepseek_cursor_proxy.reasoning.store import Record, ReplyStore, storable
 
 from ..support.deepseek import Say
 from .contenders import Contender
-from .workload import REASONING_CHARS, Chat, Upstream, pause, prose
+from .upstream import Upstream
+from .workload import REASONING_CHARS, Chat, prose
 
 SHORT_REPLY = Say("That was the last file.", "Done.")
 PEER_ROUNDS = 200  # A peer would need hours to reach 2,000.
+STREAM_ROUNDS = 5  # With 20, the floor alone needs more than 64 MB to hold 200 requests.
 RESTORERS = ("proxy", "deepseek-bridge")
 
 
@@ -115,30 +117,26 @@ class Bench:
     def _check_that_nothing_is_held_back(self, proxy):
         """The upstream sends each chunk only when the one before it has reached the client."""
         arrived, waits = threading.Semaphore(1), []  # The first event is empty, and may stay behind.
-        self.upstream.will(Say("a </think> b" * 20, "c" * 20, piece=1), lambda: waits.append(arrived.acquire(True, 2)))
+
+        async def wait_for_the_client():
+            waits.append(arrived.acquire(timeout=2))
+
+        self.upstream.will(Say("a </think> b" * 20, "c" * 20, piece=1), wait_for_the_client)
         proxy.ask(self.chat.body(0), on_block=lambda block: arrived.release())
         assert all(waits[:-1]), "a chunk was held back"
 
     def streams(self):
-        body, failures = self.chat.body(20), dict.fromkeys(self.names, 0)
-
-        def one_stream(contender, barrier):
-            barrier.wait()
-            try:
-                with closing(contender.connect()) as connection:
-                    return contender.ask(body, connection)
-            except (OSError, AssertionError):
-                failures[contender.name] += 1
-                return 0
+        body, failures = self.chat.body(STREAM_ROUNDS), dict.fromkeys(self.names, 0)
 
         def p99(contender):
-            with ThreadPoolExecutor(200) as pool:
-                return sorted(pool.map(one_stream, [contender] * 200, [threading.Barrier(200)] * 200))[197] * 1000
+            results = self.upstream.crowd(contender.port, body, 200)
+            failures[contender.name] += results.count(None)
+            return 1000 * sorted(seconds or 0 for seconds in results)[197]
 
         with self.running(*self.names) as running:
             for contender in running:
-                self.play(contender, range(20))
-            self.upstream.will(Say(prose("thought", 400), prose("answer", 100)), pause(0.02))
+                self.play(contender, range(STREAM_ROUNDS))
+            self.upstream.will(Say(prose("thought", 400), prose("answer", 100)), partial(asyncio.sleep, 0.05))
             times = in_turns(5, {one.name: partial(p99, one) for one in running})
             peaks = {one.name: one.usage.megabytes(peak=True) for one in running}
         yield Row("200 streams at once, p99", "ms", times, 1.25)
@@ -151,7 +149,7 @@ class Bench:
             return 1000 * contender.start()
 
         with self.running(*self.names) as running:
-            times = in_turns(7 if self.peers else 21, {one.name: partial(restart, one) for one in running})
+            times = in_turns(7 if self.peers else 41, {one.name: partial(restart, one) for one in running})
             time.sleep(1)
             idle = {one.name: one.usage.megabytes() for one in running}
         yield Row("Start to listening", "ms", times, 2)

@@ -1,10 +1,8 @@
-"""The chat that every contender relays, and the upstream that they share."""
+"""The chat that every contender relays."""
 
 import json
 import random
-import time
 
-from ..support import loopback
 from ..support.client import assistant, chat_body, result, system, user
 from ..support.deepseek import Say, call
 
@@ -38,7 +36,9 @@ class Chat:
             item = call(arguments=json.dumps({"path": f"src/module_{number}.py"}))
             self.replies.append(Say(prose(f"thought {number}", REASONING_CHARS), calls=[item], piece=REASONING_CHARS))
             output = prose(f"result {'-' if number % 4 else '→'} {number}", RESULT_CHARS)  # Not all is ASCII.
-            self._rounds.append(json.dumps([assistant("", item), result(item, output)], ensure_ascii=False)[1:-1].encode())
+            self._rounds.append(
+                json.dumps([assistant("", item), result(item, output)], ensure_ascii=False)[1:-1].encode()
+            )
 
     def body(self, rounds, mode="agent"):
         """The request after that many rounds, without reasoning, as Cursor sends it."""
@@ -50,29 +50,3 @@ class Chat:
         turns = [message for message in json.loads(upstream_body)["messages"] if message["role"] == "assistant"]
         pairs = zip(turns, self.replies, strict=False)
         return sum(turn.get("reasoning_content") == reply.reasoning for turn, reply in pairs)
-
-
-class Upstream(loopback.Server):
-    """It parses nothing, so that its own time hides as little as possible of the contenders' differences."""
-
-    def __init__(self):
-        self.last_body = b""
-        self._events, self._between = [], None
-        super().__init__()
-
-    def will(self, reply, between=None):
-        """Give this reply from now on, and call `between` after each event."""
-        self._events, self._between = reply.events(), between
-
-    def serve(self, handler):
-        self.last_body = handler.body()
-        handler.begin_stream()
-        for event in self._events:
-            handler.chunk(event)
-            if self._between:
-                self._between()
-        handler.chunk(b"")
-
-
-def pause(seconds):
-    return lambda: time.sleep(seconds)

@@ -26,9 +26,7 @@ def read_messages(body: JsonObject) -> list[Message]:
     messages: list[Message] = []
     for index, item in enumerate(items):
         try:
-            if result := plain.read_simple_result(item):
-                messages.append(result)
-            elif responses.is_item(item):
+            if responses.is_item(item):
                 responses.add_item(item, messages)
             elif anthropic.has_blocks(item):
                 messages += anthropic.read_message(item)

@@ -23,14 +23,6 @@ _ROLES = {
 }
 
 
-def read_simple_result(item: JsonObject) -> Message | None:
-    """A short cut for half of an agent's history. `read_message` would read it the same way."""
-    text, call_id = item.get("content"), item.get("tool_call_id")
-    if item.get("role") == "tool" and isinstance(text, str) and isinstance(call_id, str):
-        return Message("tool", text, (), call_id, as_text(item.get("name") or ""))
-    return None
-
-
 def read_message(item: JsonObject) -> Message:
     role = item.get("role")
     if not isinstance(role, str) or role not in _ROLES:

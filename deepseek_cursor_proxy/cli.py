@@ -1,7 +1,5 @@
 """The command line. Commands are imported when they run, so that the proxy starts quickly."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 import os

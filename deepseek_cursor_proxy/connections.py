@@ -1,7 +1,5 @@
 """Outgoing HTTP: reused connections, one TLS context, and the company's proxy and certificates."""
 
-from __future__ import annotations
-
 import base64
 import socket
 import ssl

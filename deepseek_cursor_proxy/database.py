@@ -1,7 +1,5 @@
 """The store's SQLite file: its format, and how it survives locks, damage and a second proxy."""
 
-from __future__ import annotations
-
 import logging
 import sqlite3
 import threading

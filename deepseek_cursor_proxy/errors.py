@@ -1,7 +1,5 @@
 """Every failure that a user can meet. A message says what happened and what to do next."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 
@@ -43,7 +41,7 @@ class BadRequest(ProxyError):
         self.field = field
         self.problem = problem
 
-    def inside(self, parent: str) -> BadRequest:
+    def inside(self, parent: str) -> "BadRequest":
         return BadRequest(f"{parent}.{self.field}", self.problem)
 
 

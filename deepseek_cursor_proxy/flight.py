@@ -1,7 +1,5 @@
 """A request while it waits on a backend, and the means for another thread to end that wait."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """JSON and UTF-8 as DeepSeek's parser wants them: no NaN, no infinity and no half of an emoji."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import math

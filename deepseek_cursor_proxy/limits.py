@@ -1,7 +1,5 @@
 """Sizes and waits that no setting changes. docs/security.md lists them for users."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 MIB = 1024 * 1024

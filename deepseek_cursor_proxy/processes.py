@@ -3,8 +3,6 @@
 In its own group a helper does not see the terminal's Ctrl-C, so answers can finish through it.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

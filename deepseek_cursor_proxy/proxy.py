@@ -1,7 +1,5 @@
 """Wires the parts into a running proxy, and takes them apart in the opposite order."""
 
-from __future__ import annotations
-
 import errno
 import logging
 import threading

@@ -1,7 +1,5 @@
 """The one generator between a backend and a client: record each delta, then rewrite it."""
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from contextlib import closing
 

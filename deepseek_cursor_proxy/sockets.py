@@ -1,7 +1,5 @@
 """What both sides of the proxy need from a socket that another thread may be blocked on."""
 
-from __future__ import annotations
-
 import selectors
 import socket
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What the user reads on the terminal. Text from clients and backends cannot forge a line or move the cursor."""
 
-from __future__ import annotations
-
 import io
 import logging
 import sys

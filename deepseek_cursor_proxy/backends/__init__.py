@@ -1,7 +1,5 @@
 """A backend turns a ChatRequest into batches of Deltas. A batch is what one read of its socket gave."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
@@ -10,7 +8,7 @@ from ..chat.reply import Delta
 from ..chat.request import ChatRequest
 from ..flight import Flight
 from ..jsontext import JsonObject
-from ..reasoning.memory import Recorder
+from ..reasoning.recorder import Recorder
 from ..usage.outcome import Outcome
 
 Batches = Generator[list[Delta], None, None]

@@ -1,7 +1,5 @@
 """A message's content, in any dialect's parts, as text and images."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..jsontext import JsonObject, to_text

@@ -1,7 +1,5 @@
 """Typed access to a client's JSON. A wrong type is a 400 that names the field; null is absent."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 from ..errors import BadRequest

@@ -3,9 +3,6 @@
 A client resends a broken history on every turn, so repairs are deterministic and lose no text.
 """
 
-from __future__ import annotations
-
-from dataclasses import replace
 from itertools import groupby, pairwise
 
 from .content import PART_SEPARATOR
@@ -51,7 +48,7 @@ def _open_slots(turn: Message, slots: list[Message | Call], slots_by_id: dict[st
         elif client_id and twin == call:
             continue
         if twin is not call or not client_id:
-            call = replace(call, id=f"unnamed_{len(slots)}")
+            call = call._replace(id=f"unnamed_{len(slots)}")
         slots_by_id[client_id].append(len(slots))
         opened.append((client_id, len(slots)))
         slots.append(call)

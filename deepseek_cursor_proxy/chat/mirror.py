@@ -1,7 +1,5 @@
 """The mirror: a copy of the reasoning at the start of the answer, for clients that show only `content`."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

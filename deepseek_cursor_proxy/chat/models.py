@@ -1,7 +1,5 @@
 """DeepSeek's model names, and what a client means by the name that it sent."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

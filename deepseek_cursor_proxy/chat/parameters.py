@@ -1,7 +1,5 @@
 """A request's other parameters, made valid for DeepSeek. Those that we do not know pass through."""
 
-from __future__ import annotations
-
 from ..errors import BadRequest
 from ..jsontext import JsonObject, is_deeper_than, to_text
 from ..limits import MAX_JSON_DEPTH

@@ -4,8 +4,6 @@ Chunks are built afresh in the strictest form that clients need: the role once, 
 index on every call, a finish reason, and the model's name as it was asked for.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import time

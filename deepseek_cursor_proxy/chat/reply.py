@@ -1,11 +1,8 @@
 """A reply while it is received. Every backend, streamed or not, feeds it the same Deltas."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..errors import UpstreamError
 from ..jsontext import JsonObject
@@ -13,24 +10,32 @@ from ..limits import MAX_REPLY_SIZE
 from .request import Call, Message
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class CallPiece:
-    index: int | None
-    id: str
-    name: str
-    arguments: str
+    def __init__(self, index: int | None, id: str, name: str, arguments: str) -> None:
+        self.index = index
+        self.id = id
+        self.name = name
+        self.arguments = arguments
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Delta:
-    reasoning: str = ""
-    text: str = ""
     calls: Sequence[CallPiece] = ()
-    finish: str = ""
-    usage: JsonObject | None = None
     logprobs: object = None
     envelope: JsonObject | None = None  # Holds the backend's `id`, `created` and `system_fingerprint`.
-    thinking_ms: int = 0  # Where the backend has measured it.
+
+    def __init__(
+        self,
+        reasoning: str = "",
+        text: str = "",
+        finish: str = "",
+        usage: JsonObject | None = None,
+        thinking_ms: int = 0,
+    ) -> None:
+        self.reasoning = reasoning
+        self.text = text
+        self.finish = finish
+        self.usage = usage
+        self.thinking_ms = thinking_ms  # Where the backend has measured it.
 
 
 class Reply:
@@ -79,7 +84,8 @@ class Reply:
         if position > last:
             self._arguments.append([])
             self.heads.append(Call(piece.id or f"call_{os.urandom(12).hex()}", "", ""))
-        self.heads[position].name = self.heads[position].name or piece.name
+        if not self.heads[position].name:
+            self.heads[position] = self.heads[position]._replace(name=piece.name)
         self._arguments[position].append(piece.arguments)
         self._size += len(piece.id) + len(piece.name) + len(piece.arguments) + 1
         piece.index = position

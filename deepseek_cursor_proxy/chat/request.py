@@ -1,16 +1,15 @@
-"""The one request type. Past `understand`, no code knows which dialect the client spoke."""
+"""The one request type. Past `understand`, no code knows which dialect the client spoke.
 
-from __future__ import annotations
+The package uses plain classes and NamedTuples: `dataclasses` would add a fifth to the time it takes to start.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..jsontext import JsonObject
 
 
-@dataclass(slots=True)
-class Call:
+class Call(NamedTuple):
     id: str
     name: str
     arguments: str
@@ -21,17 +20,26 @@ class Image(NamedTuple):
     detail: str | None = None
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Message:
-    role: str
-    text: str = ""
-    calls: Sequence[Call] = ()
-    call_id: str = ""  # On a tool's result.
-    name: str = ""
-    reasoning: str | None = None  # "" is real reasoning; None is none known.
-    parts: Sequence[str | Image] = ()  # The content in order. Set only when it has an image.
-    is_prefix: bool = False  # DeepSeek's beta: the model is to continue this turn.
-    encoded: bytes = b""  # A turn exactly as the store holds it, which goes upstream as it is.
+    name = ""
+    is_prefix = False  # DeepSeek's beta: the model is to continue this turn.
+    encoded = b""  # A turn exactly as the store holds it, which goes upstream as it is.
+
+    def __init__(
+        self,
+        role: str,
+        text: str = "",
+        calls: Sequence[Call] = (),
+        call_id: str = "",
+        reasoning: str | None = None,
+        parts: Sequence[str | Image] = (),
+    ) -> None:
+        self.role = role
+        self.text = text
+        self.calls = calls
+        self.call_id = call_id  # On a tool's result.
+        self.reasoning = reasoning  # "" is real reasoning; None is none known.
+        self.parts = parts  # The content in order. Set only when it has an image.
 
     @property
     def images(self) -> list[Image]:
@@ -72,8 +80,7 @@ class Thinking(NamedTuple):
     effort: str | None = None
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class ChatRequest:
+class ChatRequest(NamedTuple):
     model: str  # As the client typed it; "" if it named none.
     messages: list[Message]
     toolbox: Toolbox

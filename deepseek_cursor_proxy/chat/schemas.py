@@ -4,8 +4,6 @@ A valid schema passes unchanged. A keyword that cannot be mended moves into the 
 model still reads it.
 """
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which valid schemas DeepSeek also accepts with `strict`. Its subset is much narrower than OpenAI's."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..jsontext import JsonObject
@@ -11,7 +9,7 @@ _NUMERIC_KEYWORDS = ("const", "default", "minimum", "maximum", "exclusiveMinimum
 
 
 def can_be_strict(schema: JsonObject) -> bool:
-    properties = schema.get("properties", {})
+    properties: JsonObject = schema.get("properties", {})
     definitions = [schema.get(keyword, {}) for keyword in ("$defs", "$def", "definitions")]
     return (
         schema.get("additionalProperties", False) is False

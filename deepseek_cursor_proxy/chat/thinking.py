@@ -1,7 +1,5 @@
 """Whether the model thinks, and how hard."""
 
-from __future__ import annotations
-
 from ..errors import BadRequest
 from ..jsontext import JsonObject
 from .fields import optional

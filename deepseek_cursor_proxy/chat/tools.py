@@ -1,7 +1,5 @@
 """A request's tools and tool choice, under names that DeepSeek accepts."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Container
@@ -13,7 +11,7 @@ from ..limits import MAX_JSON_DEPTH
 from . import dialects
 from .dialects import custom
 from .fields import as_text, objects, optional
-from .request import Message, Tool, Toolbox
+from .request import Call, Message, Tool, Toolbox
 from .schemas import valid_parameters
 from .strict import can_be_strict
 
@@ -83,10 +81,15 @@ def _function(tool: Tool, name: str) -> JsonObject:
 def use_upstream_forms(messages: list[Message], toolbox: Toolbox) -> None:
     """Rewrite past calls as DeepSeek made them."""
     for message in messages:
-        for call in message.calls:
-            call.name = toolbox.upstream_names.get(call.name) or legal_name(call.name)
-            if call.name in toolbox.custom and not custom.is_wrapped(call.arguments):
-                call.arguments = custom.wrap(call.arguments)
+        if message.calls:
+            message.calls = [_upstream_form(call, toolbox) for call in message.calls]
+
+
+def _upstream_form(call: Call, toolbox: Toolbox) -> Call:
+    name = toolbox.upstream_names.get(call.name) or legal_name(call.name)
+    if name in toolbox.custom and not custom.is_wrapped(call.arguments):
+        return Call(call.id, name, custom.wrap(call.arguments))
+    return call if name == call.name else call._replace(name=name)
 
 
 def read_choice(body: JsonObject, toolbox: Toolbox) -> tuple[list[JsonObject], str | JsonObject | None]:

@@ -1,7 +1,5 @@
 """From the bytes that a client sent to one valid ChatRequest, or a 400 that names the field."""
 
-from __future__ import annotations
-
 from ..errors import BadRequest
 from ..jsontext import JsonObject, parse
 from . import dialects, history, parameters, tools

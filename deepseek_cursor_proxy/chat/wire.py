@@ -1,7 +1,5 @@
 """Messages as DeepSeek reads them. The store keeps turns in this form too."""
 
-from __future__ import annotations
-
 import json
 from functools import lru_cache
 
@@ -63,7 +61,7 @@ def call_json(call: Call) -> JsonObject:
 def decode_turn(encoded: bytes) -> Message:
     item = json.loads(encoded.decode())
     calls = [Call(call["id"], **call["function"]) for call in item.get("tool_calls", ())]
-    return Message("assistant", item["content"], calls, reasoning=item["reasoning_content"], encoded=encoded)
+    return Message("assistant", item["content"], calls, reasoning=item["reasoning_content"])
 
 
 def _content_with_images(message: Message, sees_images: bool) -> str | list[JsonObject]:

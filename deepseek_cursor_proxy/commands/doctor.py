@@ -1,7 +1,5 @@
 """Checks the chain from Cursor to the model, link by link. What it prints is safe to paste in public."""
 
-from __future__ import annotations
-
 import getpass
 import logging
 import os
@@ -12,7 +10,6 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 
 from .. import __version__
@@ -159,7 +156,7 @@ class _Examination:
         """Always over loopback, so that this key never comes to own the public URL."""
         settings, address = self._settings, self._address
         if not self._run_id:
-            own = Proxy(replace(settings, host="127.0.0.1", port=0), Limits())
+            own = Proxy(settings._replace(host="127.0.0.1", port=0), Limits())
             self._cleanup.callback(own.close)
             address = own.server.address
         bearer = settings.access_token[0] if settings.api_key and settings.access_token else self._key

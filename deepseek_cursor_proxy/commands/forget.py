@@ -1,7 +1,5 @@
 """--clear-reasoning-cache and --reset-access. Both reach a proxy that is running."""
 
-from __future__ import annotations
-
 from contextlib import closing
 
 from ..database import Database, StoreUnavailable

@@ -1,7 +1,5 @@
 """The doctor's questions to the outside. Each returns what it found, or raises with the remedy."""
 
-from __future__ import annotations
-
 import re
 from contextlib import closing
 from http.client import HTTPResponse

@@ -1,7 +1,5 @@
 """Runs the proxy until it is told to stop."""
 
-from __future__ import annotations
-
 import signal
 import sys
 import time

@@ -1,7 +1,5 @@
 """Prints usage and estimated cost, by day and model."""
 
-from __future__ import annotations
-
 import json
 from contextlib import closing
 

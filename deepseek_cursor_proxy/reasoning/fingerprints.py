@@ -3,13 +3,11 @@
 They are part of the store's format: a change here makes every stored reply a miss.
 """
 
-from __future__ import annotations
-
 import json
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
+from typing import NamedTuple
 
 from ..chat.dialects import custom
 from ..chat.mirror import comparable_text
@@ -60,8 +58,7 @@ def is_random(call_id: str) -> bool:
     return _RANDOM_ID.match(call_id) is not None
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Position:
+class Position(NamedTuple):
     """Where a turn stands in its chat."""
 
     scope: bytes
@@ -70,12 +67,12 @@ class Position:
     last_user_message: Message | None
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Turn:
-    index: int  # In the request's messages.
-    message: Message
-    signature: str
-    position: Position
+    def __init__(self, index: int, message: Message, position: Position) -> None:
+        self.index = index  # In the request's messages.
+        self.message = message
+        self.signature = turn_signature(message)
+        self.position = position
 
 
 def locate(messages: list[Message], scope: bytes) -> tuple[list[Turn], Position]:
@@ -86,9 +83,8 @@ def locate(messages: list[Message], scope: bytes) -> tuple[list[Turn], Position]
     for index, message in enumerate(messages):
         if message.role == "assistant":
             place = sha256(place + utf8("".join(unhashed))).digest()
-            signature = turn_signature(message)
-            turns.append(Turn(index, message, signature, Position(scope, place, previous, asked)))
-            previous, unhashed = message, [f"assistant{len(signature)}:", signature]
+            turns.append(turn := Turn(index, message, Position(scope, place, previous, asked)))
+            previous, unhashed = message, [f"assistant{len(turn.signature)}:", turn.signature]
         else:
             text = message.text.strip()
             unhashed += (f"{message.role}{len(text)}:", text)

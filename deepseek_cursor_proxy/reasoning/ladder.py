@@ -3,11 +3,8 @@
 docs/how-it-works.md has the table of rungs. Each rung is one batched look-up, for the turns still unmatched.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..chat.mirror import comparable_text
@@ -17,14 +14,14 @@ from . import fingerprints
 from .fingerprints import Turn, call_signature, turn_signature
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class StoredReply:
-    id: int | None  # None until it has been written.
-    used_at: int
-    interrupted: bool
-    reasoning_chars: int
-    encoded: bytes  # The turn as it goes upstream. Rung 1 sends it without even parsing it.
-    _decoded: Message | None = None
+    def __init__(self, id: int | None, used_at: int, interrupted: bool, reasoning_chars: int, encoded: bytes) -> None:
+        self.id = id  # None until it has been written.
+        self.used_at = used_at
+        self.interrupted = interrupted
+        self.reasoning_chars = reasoning_chars
+        self.encoded = encoded  # The turn as it goes upstream. Rung 1 sends it without even parsing it.
+        self._decoded: Message | None = None
 
     @property
     def turn(self) -> Message:
@@ -112,21 +109,21 @@ def _begins(call: Call, stored: Call) -> bool:
     return kept == "{}" or whole.startswith(kept) or (not whole.endswith("}") and whole.startswith(kept.rstrip('"]}')))
 
 
-def restored(sent: Message, match: Match) -> Message:
-    """The client's turn with its reasoning, and with the stored wording wherever the two mean the same.
+def restore(sent: Message, match: Match) -> None:
+    """Give the client's turn its reasoning, and the stored wording wherever the two mean the same.
 
     The stored wording is what DeepSeek's context cache holds.
     """
     if sent.reasoning is None and not sent.is_prefix and (match.rung == 1 or _is_verbatim(sent, match.reply.turn)):
         sent.encoded = match.reply.encoded
-        return sent
+        return
     stored = match.reply.turn
-    reasoning = stored.reasoning or ""
-    if sent.reasoning is not None and sent.reasoning.replace("\u200b", "").strip() != reasoning.strip():
-        reasoning = sent.reasoning  # The client's own stands, unless it is only a trimmed copy.
-    text = stored.text if comparable_text(sent.text) == comparable_text(stored.text) else sent.text
-    calls = [_as_stored(call, stored.calls) for call in sent.calls]
-    return replace(sent, text=text, calls=calls, reasoning=reasoning)
+    # The client's own reasoning stands, unless it is only a trimmed copy.
+    if sent.reasoning is None or sent.reasoning.replace("\u200b", "").strip() == (stored.reasoning or "").strip():
+        sent.reasoning = stored.reasoning
+    if comparable_text(sent.text) == comparable_text(stored.text):
+        sent.text = stored.text
+    sent.calls = [_as_stored(call, stored.calls) for call in sent.calls]
 
 
 def _is_verbatim(sent: Message, stored: Message) -> bool:

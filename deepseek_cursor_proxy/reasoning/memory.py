@@ -1,28 +1,21 @@
-"""Restores a request's reasoning before it goes upstream, and records the reply that comes back."""
+"""Restores a request's reasoning before it goes upstream."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from ..chat.dialects import custom
 from ..chat.reply import Reply
-from ..chat.request import ChatRequest, Message
+from ..chat.request import ChatRequest
 from . import fingerprints, ladder, missing, pieces
-from .fingerprints import Position, Turn
+from .fingerprints import Turn
 from .ladder import Match, StoredReply
-from .store import Record, ReplyStore, storable
+from .recorder import Recorder, record_of
+from .store import ReplyStore, storable
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Tally:
     """What restoring did, for the outcome record."""
 
-    restored: int = 0
-    missing: int = 0
-    reasoning_fields: int = 0
-    reasoning_chars: int = 0
-    rungs: dict[int, int | None] = field(default_factory=dict)  # By each turn's index; None is no match.
+    def __init__(self) -> None:
+        self.restored = self.missing = 0
+        self.reasoning_fields = self.reasoning_chars = 0
+        self.rungs: dict[int, int | None] = {}  # By each turn's index; None is no match.
 
 
 class Memory:
@@ -30,7 +23,7 @@ class Memory:
         self._store = store
         self._strategy = strategy
         # After Stop, the next request can arrive before we have noticed that the client left.
-        self._in_progress: InProgress = {}
+        self._in_progress: dict[Reply, Recorder] = {}
 
     def restore(self, request: ChatRequest, key: str, model_settings: str, thinks: bool, tally: Tally) -> Recorder:
         """Rewrite `request.messages`, and return what will record the reply."""
@@ -40,11 +33,11 @@ class Memory:
         self._store.note_use(matches.values())
         gone = pieces.rejoin(turns, matches, messages)
         turns = [turn for turn in turns if turn.index not in gone]
-        unknown = _apply(turns, matches, messages, tally)
+        unknown = _apply(turns, matches, tally)
         if unknown and thinks:
             self._fill(unknown, request, model_settings, tally)
         if gone:
-            request.messages = [message for index, message in enumerate(messages) if index not in gone]
+            messages[:] = [message for index, message in enumerate(messages) if index not in gone]
         return Recorder(self._store, self._in_progress, next_position, model_settings, request.toolbox.custom)
 
     def _lookup(self, keys: list[bytes]) -> dict[bytes, list[StoredReply]]:
@@ -66,7 +59,7 @@ class Memory:
         for turn in unknown:
             turn.message.reasoning = ""
         if needed and missing.asks_to_recover(request.messages):
-            self._store.save([_record(turn, model_settings, at_place=False) for turn in needed])
+            self._store.save([record_of(turn, model_settings, at_place=False) for turn in needed])
             request.notes.append(f"{missing.RECOVER_COMMAND}: {len(needed)} turns go on without their reasoning")
         elif needed and self._strategy == "recover":
             request.notes.append(f"recovered: {len(needed)} turns went up without their reasoning")
@@ -80,7 +73,7 @@ class Memory:
         tally.reasoning_fields += len(unknown)
 
 
-def _apply(turns: list[Turn], matches: dict[int, Match], messages: list[Message], tally: Tally) -> list[Turn]:
+def _apply(turns: list[Turn], matches: dict[int, Match], tally: Tally) -> list[Turn]:
     """Put the matches in place, and return the turns that still have no reasoning."""
     unknown = []
     for turn in turns:
@@ -94,49 +87,6 @@ def _apply(turns: list[Turn], matches: dict[int, Match], messages: list[Message]
         else:
             unknown.append(turn)
         if match:
-            messages[turn.index] = ladder.restored(message, match)
+            ladder.restore(message, match)
     tally.reasoning_fields = len(turns) - len(unknown)
     return unknown
-
-
-def _record(turn: Turn, model_settings: str, at_place: bool = True, interrupted: bool = False) -> Record:
-    keys = fingerprints.portable_keys(turn)
-    if at_place:
-        keys.append(fingerprints.place_key(turn.position))
-    return Record(storable(turn.message, interrupted), keys, fingerprints.exact_key(turn, model_settings))
-
-
-class Recorder(NamedTuple):
-    """Stores the reply to one request."""
-
-    store: ReplyStore
-    in_progress: InProgress
-    position: Position
-    model_settings: str
-    custom_tools: frozenset[str]
-
-    def begin(self, reply: Reply) -> None:
-        self.in_progress[reply] = self
-
-    def save(self, reply: Reply) -> None:
-        """Store the reply as far as it has come. Only the first call does anything."""
-        if reply not in self.in_progress:
-            return
-        try:
-            if reply.envelope is not None:
-                message = self.turn(reply)
-                turn = Turn(-1, message, fingerprints.turn_signature(message), self.position)
-                self.store.save([_record(turn, self.model_settings, interrupted=not reply.finish)])
-        finally:
-            del self.in_progress[reply]
-
-    def turn(self, reply: Reply) -> Message:
-        turn = reply.turn()
-        turn.reasoning = missing.without_placeholders(turn.reasoning or "")
-        for call in turn.calls:
-            if call.name in self.custom_tools and not custom.is_wrapped(call.arguments):
-                call.arguments = custom.wrap(custom.unwrap(call.arguments))  # As the client will send it back.
-        return turn
-
-
-InProgress = dict[Reply, Recorder]

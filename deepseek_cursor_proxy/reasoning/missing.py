@@ -1,7 +1,5 @@
 """What happens to a turn that no stored reply matches."""
 
-from __future__ import annotations
-
 import re
 from hashlib import sha256
 

@@ -1,7 +1,5 @@
 """The table that yxlao/deepseek-cursor-proxy left in the same file. Only clearing the store changes it."""
 
-from __future__ import annotations
-
 import sqlite3
 
 from ..chat.dialects import plain

@@ -3,8 +3,6 @@
 Only a stored reply can show that two messages were one, so this repair comes after the ladder.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from itertools import pairwise
 

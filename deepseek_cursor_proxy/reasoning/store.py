@@ -1,7 +1,5 @@
 """Replies in the store. A failure here costs a warning, never an answer."""
 
-from __future__ import annotations
-
 import logging
 import sqlite3
 import time

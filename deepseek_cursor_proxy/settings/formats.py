@@ -1,7 +1,5 @@
 """The two kinds of settings file, as people type them. No message quotes a value: it may be a key."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple

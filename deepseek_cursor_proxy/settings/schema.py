@@ -1,9 +1,6 @@
 """Every setting, once. Flags, variables, the default file and docs/settings.md all derive from here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +21,9 @@ class Declaration(NamedTuple):
     has_flag: bool
 
 
+_declared: list[Declaration] = []
+
+
 def setting(
     default: T,
     parse: Callable[[str], T],
@@ -33,16 +33,15 @@ def setting(
     secret: bool = False,
     flag: bool = True,
 ) -> T:
-    declaration = Declaration(default, parse, help, variables, on_cursor, secret, flag)
-    return field(default=default, metadata={"declaration": declaration})
+    _declared.append(Declaration(default, parse, help, variables, on_cursor, secret, flag))
+    return default
 
 
 _SWITCH = {**dict.fromkeys(values.TRUE, "enabled"), **dict.fromkeys(values.FALSE, "disabled")}
 _NO_TUNNEL = dict.fromkeys(values.FALSE, "none")
 
 
-@dataclass(frozen=True, repr=False, eq=False)  # A repr would show the keys.
-class Settings:
+class Settings(NamedTuple):
     backend: str = setting(
         "deepseek", values.choice("deepseek", "cursor"), "Whose models to serve: deepseek or cursor."
     )
@@ -150,6 +149,9 @@ class Settings:
     verbose: bool = setting(False, values.boolean, "Also log request and reply bodies. Keys are never logged.")
     trace_dir: Path | None = setting(None, values.path, "Write one JSON file for each request to this folder.")
 
+    def __repr__(self) -> str:
+        return "Settings(...)"  # The default would show the keys.
+
     @property
     def held_key(self) -> str | None:
         """The key that the proxy itself sends upstream. Without one it forwards the client's."""
@@ -160,7 +162,7 @@ class Settings:
         return tuple(filter(None, (self.api_key, self.cursor_api_key, *self.access_token)))
 
 
-DECLARATIONS: dict[str, Declaration] = {item.name: item.metadata["declaration"] for item in fields(Settings)}
+DECLARATIONS = dict(zip(Settings._fields, _declared, strict=True))
 MISSPELLINGS = {"collasible_reasoning": "collapsible_reasoning"}  # The original wrote this in users' files.
 CURSOR_DEFAULTS = {"port": 8080, "model": "composer-2.5", "display_reasoning": False, "tunnel": "none"}
 

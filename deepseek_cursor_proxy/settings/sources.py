@@ -1,7 +1,5 @@
 """Merges the sources of settings: flag over environment over `.env` over config file over default."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -35,7 +33,7 @@ def load(flags: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
         _from_variables(variables, DECLARATIONS, on_cursor),
         {name: value.absolute() if isinstance(value, Path) else value for name, value in flagged.items()},
     ]
-    merged: Layer = {"reasoning_content_path": Settings.reasoning_content_path}
+    merged: Layer = {"reasoning_content_path": DECLARATIONS["reasoning_content_path"].default}
     for layer in layers:
         merged.update(_with_shorthands_expanded(layer))
     if "thinking_level" not in merged and _exposes_thinking(variables):

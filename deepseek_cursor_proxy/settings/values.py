@@ -1,7 +1,5 @@
 """Turns a setting's text into its value. A ValueError finishes the sentence "<name> ...", without the value."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What the supervisor needs to know about a tunnel program. A new kind of tunnel is one such class."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Protocol
 

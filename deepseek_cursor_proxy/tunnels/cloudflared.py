@@ -1,7 +1,5 @@
 """A Cloudflare quick tunnel: no account, and a new name at every start."""
 
-from __future__ import annotations
-
 import re
 
 from ..chat.fields import as_text

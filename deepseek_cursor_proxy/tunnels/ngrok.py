@@ -1,7 +1,5 @@
 """ngrok: its command line, log, local API and error codes."""
 
-from __future__ import annotations
-
 import os
 import re
 

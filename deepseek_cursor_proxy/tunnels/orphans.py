@@ -1,7 +1,5 @@
 """An agent that outlived its proxy holds the free plan's only domain, so the next start stops it."""
 
-from __future__ import annotations
-
 import glob
 import logging
 import time

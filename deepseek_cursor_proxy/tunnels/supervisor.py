@@ -1,7 +1,5 @@
 """Keeps a tunnel agent running, and says what its URL is or why there is none."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Takes each finished Outcome to the log, the totals, the status page's list and the trace folder."""
 
-from __future__ import annotations
-
 import logging
 from collections import deque
 
@@ -30,10 +28,10 @@ class Accountant:
                 raise SetupError(f"Cannot create {settings.trace_dir}: {error.strerror}. Check --trace-dir.") from None
 
     def begin(self, route: str, key: str) -> Outcome:
-        return Outcome(route, keys=(key,), keeps_bodies=self._settings.verbose or bool(self._settings.trace_dir))
+        return Outcome(route, key, keeps_bodies=self._settings.verbose or bool(self._settings.trace_dir))
 
     def record(self, outcome: Outcome) -> None:
-        secrets = (*outcome.keys, *self._settings.secrets)
+        secrets = (outcome.key, *self._settings.secrets)
         cost = self.prices.cost(outcome.model, outcome.tokens(), outcome.started_at)
         remarks = redact("; ".join(outcome.remarks()), secrets)
         subject = redact(outcome.model or outcome.route, secrets)

@@ -1,7 +1,5 @@
 """Totals by day and model. Only figures are stored."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

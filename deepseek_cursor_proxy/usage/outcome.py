@@ -1,11 +1,8 @@
 """Everything that is known about one request."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..chat.reply import Reply
@@ -22,24 +19,24 @@ class Tokens(NamedTuple):
     output: int = 0
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Outcome:
-    route: str  # The method and the path, without a query.
-    started_at: float = field(default_factory=time.time)
-    seconds: float = 0
-    status: int = 200
-    error: ProxyError | None = None
-    keys: tuple[str, ...] = ()  # The client's, so that whatever is shown can be cleared of it.
-    model: str = ""  # As sent upstream; "" unless this is a chat request that was understood.
-    rounds: int = 0
-    tally: Tally = field(default_factory=Tally)
-    notes: list[str] = field(default_factory=list)
-    keeps_bodies: bool = False  # They are a whole chat each, and a stream can last for minutes.
-    bodies: dict[str, bytes] = field(default_factory=dict)
-    reply: Reply | None = None
+    def __init__(self, route: str, key: str, keeps_bodies: bool) -> None:
+        self.route = route  # The method and the path, without a query.
+        self.key = key  # The client's, so that whatever is shown can be cleared of it.
+        self.started_at = time.time()
+        self.seconds = 0.0
+        self.status = 200
+        self.error: ProxyError | None = None
+        self.model = ""  # As sent upstream; "" unless this is a chat request that was understood.
+        self.rounds = 0
+        self.tally = Tally()
+        self.notes: list[str] = []
+        self.reply: Reply | None = None
+        self.bodies: dict[str, bytes] = {}
+        self._keeps_bodies = keeps_bodies  # They are a whole chat each, and a stream can last for minutes.
 
     def note_body(self, name: Literal["request", "upstream_request"], body: bytes | bytearray) -> None:
-        if self.keeps_bodies:
+        if self._keeps_bodies:
             self.bodies[name] = bytes(body)
 
     def tokens(self) -> Tokens:

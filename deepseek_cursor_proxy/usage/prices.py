@@ -1,7 +1,5 @@
 """What tokens cost: the dated table in prices.json, in USD a million, under the user's own."""
 
-from __future__ import annotations
-
 import pkgutil
 import time
 from pathlib import Path

@@ -1,7 +1,5 @@
 """One private JSON file for each request: what came in, what went up and what came back."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

@@ -1,7 +1,5 @@
 """Who may call. It is decided from the headers alone, before any of the body is read."""
 
-from __future__ import annotations
-
 import hashlib
 import hmac
 import logging

@@ -4,8 +4,6 @@ The handler blocks on the client or on a backend. So the watcher keeps the deadl
 and notices that the user has pressed Stop.
 """
 
-from __future__ import annotations
-
 import selectors
 import socket
 import threading

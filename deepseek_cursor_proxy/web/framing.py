@@ -1,7 +1,5 @@
 """Reads a request's body. http.server decodes no chunks and enforces no size."""
 
-from __future__ import annotations
-
 import re
 from email.message import Message as Headers
 from io import BufferedIOBase

@@ -1,7 +1,5 @@
 """One request from socket to socket: receive, understand, prepare, relay, account."""
 
-from __future__ import annotations
-
 import json
 import logging
 import re
@@ -34,7 +32,7 @@ _STREAM_HEADERS = {
 
 
 class Handler(BaseHTTPRequestHandler):
-    server: Server
+    server: "Server"
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

@@ -1,7 +1,5 @@
 """Errors and response heads as bytes."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from http.client import responses

@@ -1,7 +1,5 @@
 """Addresses as people type them."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 from urllib.parse import unquote

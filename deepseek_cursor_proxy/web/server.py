@@ -1,7 +1,5 @@
 """The listening socket, the bound on connections, the watcher thread, and an orderly stop."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket

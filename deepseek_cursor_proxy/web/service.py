@@ -1,7 +1,5 @@
 """The parts that a handler works with. `proxy` builds them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

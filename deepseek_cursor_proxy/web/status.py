@@ -1,7 +1,5 @@
 """The status page: three static files, and the JSON that they show."""
 
-from __future__ import annotations
-
 import json
 import pkgutil
 import time

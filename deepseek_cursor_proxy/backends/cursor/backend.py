@@ -1,7 +1,5 @@
 """Chooses a Cursor model's parameters from the thinking level or from the request's `cursor_params`."""
 
-from __future__ import annotations
-
 import time
 from functools import partial
 

@@ -1,7 +1,5 @@
 """One run of the bridge process, and the supervisor that replaces it when it dies."""
 
-from __future__ import annotations
-
 import importlib.util
 import logging
 import os

@@ -7,8 +7,6 @@
 5. `run` ends any run in which a tool call shows up.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path

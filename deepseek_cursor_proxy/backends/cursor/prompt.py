@@ -1,7 +1,5 @@
 """A chat as the bridge's one message. It has no field for a system prompt or for earlier turns."""
 
-from __future__ import annotations
-
 import re
 
 from ...chat.content import PART_SEPARATOR

@@ -1,7 +1,5 @@
 """The bridge's wire protocol: Connect with JSON over HTTP/1.1."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable, Iterator
 

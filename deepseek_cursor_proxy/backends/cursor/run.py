@@ -1,7 +1,5 @@
 """One run of one agent: the bridge's events as Deltas, and the agent's removal however the run ends."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from contextlib import suppress

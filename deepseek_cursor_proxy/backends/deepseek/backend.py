@@ -1,7 +1,5 @@
 """Chooses the model and its thinking, restores the reasoning, and writes DeepSeek's request."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from ...chat import models, thinking

@@ -1,7 +1,5 @@
 """Parses what DeepSeek sends, streamed or whole, into Deltas. It reads an iterable of bytes, not a socket."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -72,7 +70,8 @@ def _read_event(data: bytes, member: str) -> Delta | None:
         event = parse(data.decode())
         if event.get("error"):
             raise failure_in_reply(event)
-        delta = Delta(usage=_checked(event.get("usage"), dict), envelope=event)
+        delta = Delta(usage=_checked(event.get("usage"), dict))
+        delta.envelope = event
         if choices := event.get("choices"):
             choice = choices[0]
             content = choice.get(member) or {}

@@ -1,7 +1,5 @@
 """DeepSeek's refusals in its own words, with what to do about them."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from datetime import datetime, timezone

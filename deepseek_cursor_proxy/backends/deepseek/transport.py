@@ -1,7 +1,5 @@
 """Asks DeepSeek, and asks again while that is safe: a completion has no side effects until the client sees it."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable

@@ -3,8 +3,6 @@
 Each module reads its own shapes. This one asks them in turn; plain chat takes whatever is left.
 """
 
-from __future__ import annotations
-
 from ...errors import BadRequest
 from ...jsontext import JsonObject
 from ..fields import objects

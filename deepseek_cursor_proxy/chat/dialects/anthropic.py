@@ -1,7 +1,5 @@
 """Anthropic's content blocks on the chat route, which Cursor sends for Claude names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...jsontext import JsonObject

@@ -3,8 +3,6 @@
 DeepSeek sees a function with one string parameter. The client sees the bare text in `arguments`.
 """
 
-from __future__ import annotations
-
 import json
 import re
 

@@ -1,7 +1,5 @@
 """OpenAI's first tool format: `functions`, one `function_call` a turn, the role `function`, and no ids."""
 
-from __future__ import annotations
-
 from ...jsontext import JsonObject
 from ..fields import objects
 from ..request import Message

@@ -1,7 +1,5 @@
 """Plain Chat Completions, which Cursor sends for a name with neither `gpt-` nor `claude-` in it."""
 
-from __future__ import annotations
-
 from ...errors import BadRequest
 from ...jsontext import JsonObject
 from ..content import message_with

@@ -1,7 +1,5 @@
 """A Responses API body on the chat route, which Cursor sends for GPT-5 names."""
 
-from __future__ import annotations
-
 from ...jsontext import JsonObject, members
 from ..content import message_with
 from ..fields import as_text, optional

@@ -1,7 +1,6 @@
 """The command line. Commands are imported when they run, so that the proxy starts quickly."""
 
 import argparse
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from .settings.schema import DECLARATIONS, MISSPELLINGS, Settings, default_text
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    gc.set_threshold(50_000)  # Imports and long histories make many objects and no cycles. Scanning them is wasted.
     terminal.set_up()
     try:
         return _run(_parser().parse_args(arguments))

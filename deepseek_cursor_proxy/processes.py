@@ -12,8 +12,6 @@ from contextlib import suppress
 
 Process = subprocess.Popen[str]
 
-_PATIENCE_SECONDS = 3
-
 
 def spawn(command: Sequence[str], environment: Mapping[str, str], folder: str | None = None) -> Process:
     """Start a program whose output and errors can be read as lines from `stdout`."""
@@ -31,11 +29,11 @@ def spawn(command: Sequence[str], environment: Mapping[str, str], folder: str | 
     )
 
 
-def stop(process: Process) -> None:
+def stop(process: Process, patience: float = 3) -> None:
     if process.returncode is None:
         signal_group(process.pid)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_PATIENCE_SECONDS)
+            process.wait(patience)
         signal_group(process.pid, force=True)  # A launcher script may have left its child behind.
         process.wait()
 

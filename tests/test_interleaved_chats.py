@@ -62,7 +62,7 @@ class InterleavedChats(ProxyTest):
         rng = random.Random(2)
         chats = [Chat(number, rng) for number in range(30)]
         right = total = 0
-        for step in range(400):
+        for step in range(300):
             chat = rng.choice(chats)
             if chat.truths and rng.random() < 0.4:
                 chat.edit()

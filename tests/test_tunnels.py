@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+from deepseek_cursor_proxy import processes
 from deepseek_cursor_proxy.tunnels.agent import Report
 from deepseek_cursor_proxy.tunnels.ngrok import Ngrok
 
@@ -93,7 +94,7 @@ class Orphans(TunnelTest):
         self.assertTrue(is_running(pid))
 
     def test_an_agent_that_ignores_sigterm(self):
-        proxy = self.with_agent("stubborn")
-        proxy.wait_for("Base URL: +https")
-        self.assertEqual(proxy.stop(), 0)
-        self.assertFalse(is_running(self.starts()[0]["pid"]))
+        with processes.spawn(["/bin/sh", "-c", "trap '' TERM; echo ready; sleep 60"], os.environ) as process:
+            process.stdout.readline()
+            processes.stop(process, patience=0.05)
+        self.assertEqual(process.returncode, -signal.SIGKILL)

@@ -46,6 +46,7 @@ class Server(ThreadingHTTPServer):
     def stop(self, is_impatient: Callable[[], bool]) -> None:
         """Stop accepting, let running answers finish for a while, and end the others with an error."""
         self.service.is_stopping = True
+        wake(self.socket)  # On Linux, shutdown() then need not wait for the next poll.
         self.shutdown()
         self.server_close()
         if running := self._count_busy():

@@ -23,7 +23,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
-            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            length = int(self.headers.get("Content-Length", 0))
+            if len(data := self.rfile.read(length)) < length:
+                raise ConnectionResetError("the sender left")
+            return data
         data = b""
         while size := int(self.rfile.readline(), 16):
             data += self.rfile.read(size + 2)[:-2]

@@ -5,7 +5,6 @@ PLAN is a behaviour for each start, separated by commas; the last one repeats. S
 
 import json
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -69,8 +68,6 @@ def main(kind, folder, plan, *arguments):
     with starts.open("a") as file:
         print(json.dumps({"pid": os.getpid(), "arguments": arguments, "variables": list(os.environ)}), file=file)
     behaviour = plan.split(",")[min(number, plan.count(","))]
-    if behaviour == "stubborn":
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     {"ngrok": ngrok, "cloudflared": cloudflared}[kind](behaviour, arguments, number)
     time.sleep(60)
 

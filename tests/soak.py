@@ -6,6 +6,7 @@ It reads /proc, so it runs on Linux.
 import argparse
 import json
 import random
+import re
 import sys
 import tempfile
 import threading
@@ -23,7 +24,7 @@ from .support.procfs import Usage
 
 TURNS_A_CHAT = 12
 STALL_SECONDS = 4  # The proxy's request_timeout.
-ALLOWED_GROWTH = {"threads": 0, "descriptors": 0, "megabytes": 8}
+ALLOWED_GROWTH = {"threads": 0, "descriptors": 0, "megabytes": 8}  # SQLite's page cache may still be filling.
 EXPECTED = ("finished", "restored", "cut", "stall", "503", "hang-up", "kill -9", "failed clearly")
 
 
@@ -124,8 +125,7 @@ class Soak:
             thread.join()
 
     def check_log(self):
-        if "Traceback" in self.proxy.output or "store" in self.proxy.output:
-            self.faults.append(f"the proxy complained: {self.proxy.output[-2000:]}")
+        self.faults += re.findall(r".*(?:Traceback|\bstore\b).*", self.proxy.output)
 
     def resources_at_rest(self):
         time.sleep(2)

@@ -121,7 +121,7 @@ class Pool:
         try:
             with flight.woken_by(lambda: wake(sock)):
                 sock.settimeout(self._timeout)
-                with suppress(BrokenPipeError, ConnectionResetError):  # An early refusal may still be readable.
+                with suppress(ConnectionError, ssl.SSLEOFError):  # An early refusal may still be readable.
                     connection.request(method, self._url.path + path, body, dict(headers))
                 return Exchange(connection.getresponse(), sock, flight, self._url.netloc)
         except (OSError, HTTPException) as error:

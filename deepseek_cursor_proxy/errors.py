@@ -52,6 +52,7 @@ class UpstreamError(ProxyError):
         super().__init__(status, "upstream_error", message)
         self.transient = transient
         self.retry_after = 0.0
+        self.usage: dict[str, object] | None = None  # A failed answer may be billed too.
 
 
 class ClientLeft(ProxyError):

@@ -64,6 +64,13 @@ def members(source: JsonObject, name: str) -> list[JsonObject]:
     return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
 
 
+def as_text(value: object) -> str:
+    """Text from a value of any type. In a history, refusing an odd one would end the chat for good."""
+    if isinstance(value, str):
+        return value
+    return "" if value is None else to_text(value)
+
+
 def encode(value: object) -> bytes:
     return utf8(to_text(value))
 

@@ -74,7 +74,7 @@ class Stopping(ProxyTest):
         self.deepseek.will(Say("Hm.", "Done.", after=2, then=gate), Say("Hm.", "Never.", after=2, then=Silence()))
         finishing, hanging = (proxy.begin(user(), until="Hm.") for _ in range(2))
         proxy.process.send_signal(signal.SIGINT)
-        proxy.wait_for("Waiting for 2 running answers")
+        proxy.wait_for("Waiting for 2 running answer")
         with self.assertRaises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", proxy.port))
         gate.set()

@@ -84,6 +84,15 @@ class CustomTools(ProxyTest):
             self.assertEqual(answer.calls[0]["function"]["arguments"], PATCH)
             self.assertEqual(self.restored(user(), answer.turn, result(answer.calls[0]), tools=[APPLY_PATCH]), ["R1"])
 
+    def test_a_patch_that_is_not_valid_json_arrives_whole(self):
+        for arguments, expected in (
+            ('{"input": "a\\nprint("hi")\\nb"}', 'a\nprint("hi")\nb'),
+            ('{"input": "a \\d\\n\\"b\\""}', 'a \\d\n"b"'),
+            ('{"input": "a", "why": "x"}', "a"),
+        ):
+            answer = self.say(Say(calls=[call("ApplyPatch", arguments)]), user(), tools=[APPLY_PATCH])
+            self.assertEqual(answer.calls[0]["function"]["arguments"], expected)
+
     def test_it_can_be_forced(self):
         sent = self.sent(user(), tools=[APPLY_PATCH], tool_choice={"type": "custom", "name": "ApplyPatch"})
         self.assertEqual(sent["tool_choice"], {"type": "function", "function": {"name": "ApplyPatch"}})

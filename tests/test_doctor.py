@@ -21,7 +21,7 @@ class Doctor(ProxyTest):
         proxy.wait_for("Base URL: ")
         self.deepseek.will(Say("R1", calls=[call("get_code", "{}")]))
         output = self.doctor(port=proxy.port)
-        self.assertEqual([line.split()[0] for line in output.splitlines()[1:-1]], ["ok"] * 10, output)
+        self.assertEqual([line.split()[0] for line in output.splitlines()[1:-1]], ["ok"] * 11, output)
         self.assertIn("7.50 USD", output)
         self.assertEqual(self.deepseek.reasonings, ["R1"])
         self.assertEqual(proxy.chat(key="sk-the-key-in-cursor", headers=OUTSIDE).status, 200)
@@ -30,6 +30,18 @@ class Doctor(ProxyTest):
         self.deepseek.will(Say("R1", calls=[call("get_code", "{}")]))
         self.assertRegex(self.doctor(), r"(?s)not running.*ok +Tool loop")
         self.assertRegex(self.doctor(key=""), r"ok +DeepSeek.*\nskip +API key +set DEEPSEEK_API_KEY")
+
+    def test_a_key_that_does_not_own_the_public_url(self):
+        self.chat(key="sk-the-old-key", headers=OUTSIDE)
+        self.assertRegex(self.doctor(), r"FAIL +Access .*--reset-access")
+
+    def test_a_bad_ngrok_token(self):
+        install_script(self.home / "bin", "ngrok", "tests.support.tunnel_agent", "ngrok", self.home, "4018")
+        proxy = self.launch("--ngrok")
+        proxy.wait_for("No public URL")
+        output = self.doctor(port=proxy.port, key="")
+        self.assertRegex(output, r"FAIL +Tunnel .*https://dashboard\.ngrok\.com/")
+        self.assertIn("Not checked: Public URL, API key.", output)
 
     def test_a_wrong_key(self):
         self.assertRegex(self.doctor(key="sk-wrong-key"), r"FAIL +API key.*Check the DeepSeek")

@@ -36,6 +36,7 @@ class ModelsAndThinking(ProxyTest):
         for asked, model, effort in (
             ("deepseek-v4-pro:max", "deepseek-v4-pro", "max"),
             ("DeepSeek-V4-Pro-thinking-low[1m]", "deepseek-v4-pro", "low"),
+            ("deepseek-v4-pro:max-thinking", "deepseek-v4-pro", "max"),
             ("gpt-4o:low", "deepseek-flash", "low"),
         ):
             answer = self.chat(model=asked)
@@ -109,6 +110,7 @@ class Tools(ProxyTest):
             {"type": "string", "format": "date-time"},
             {"type": ["string", "null"], "enum": ["a", None]},
             {"type": "integer", "minimum": 0.5},
+            {"type": "string", "minLength": 1},
             {"type": "array"},
             {"type": "object"},
             {"anyOf": [{"enum": ["a"]}]},

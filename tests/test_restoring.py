@@ -2,7 +2,7 @@
 
 import json
 
-from .support.client import assistant, result, system, tool, user
+from .support.client import CURSOR, assistant, result, system, tool, user
 from .support.deepseek import Gate, Say, Silence, call, event, raw_stream
 from .support.harness import ProxyTest
 from .support.loopback import eventually
@@ -110,7 +110,7 @@ class NeverWrong(ProxyTest):
         self.assertEqual(self.restored(system(), user("Task C"), assistant("Done."), user()), [""])
 
     def test_report_9_ids_that_are_only_counters(self):
-        for id in ("call_0", "functions.AskUserQuestion:1"):
+        for id in ("call_0", "functions.getLibraryDocumentation:1"):
             item = call(id=id)
             for name in "AB":
                 self.say(Say(name, calls=[item]), system(), user(f"{id} {name}"))
@@ -118,6 +118,62 @@ class NeverWrong(ProxyTest):
                 messages = (system("Plan."), user(f"{id} {name}"), assistant("", item), result(item))
                 self.assertEqual(self.restored(*messages), [name])
             self.assertMiss(system(), user(f"{id} C"), assistant("", item), result(item))
+
+    def test_report_9_two_chats_that_share_two_short_answers(self):
+        self.say(Say("Dangerous.", "OK."), user("Clean up."), assistant("Done."), user("Drop the table."))
+        poem = (user("Write a poem."), assistant("Done."), user("Make it rhyme."), assistant("OK."), user())
+        self.assertEqual(self.restored(*poem), ["", ""])
+
+    def test_an_image_that_cursor_has_re_encoded_or_dropped(self):
+        def asked(*data):
+            return user(
+                ["What is this?", *({"type": "image_url", "image_url": f"data:image/png;base64,{d}"} for d in data)]
+            )
+
+        self.say(Say("Whiskers.", "A cat."), asked("AAAA"))
+        for question in (asked("BBBB"), asked()):
+            self.assertEqual(self.restored(question, assistant("A cat."), user()), ["Whiskers."])
+
+    def test_a_turn_with_nothing_in_it_matches_only_at_its_place(self):
+        self.say(Say("Elsewhere.", ""), system("A"), user())
+        self.assertEqual(self.restored(system("A"), user(), assistant(""), user()), ["Elsewhere."])
+        self.assertEqual(self.restored(system("B"), user(), assistant(""), user()), [""])
+
+    def test_an_empty_turn_is_no_piece_of_the_one_before(self):
+        item = call()
+        self.say(Say("R1", calls=[item]), user())
+        chat = (system(), user(), assistant("", item), result(item), assistant("", reasoning_content="R2"), user())
+        self.assertEqual(self.restored(*chat), ["R1", "R2"])
+
+    def test_a_space_inside_an_argument_makes_another_turn(self):
+        self.say(Say("R", "Cleaning.", [call("run", '{"cmd": "rm my dir"}')]), user())
+        other = call("run", '{"cmd": "rm mydir"}')
+        self.assertMiss(user(), assistant("Cleaning.", other), result(other))
+
+    def test_a_repeated_text_block(self):
+        text = self.say(Say("Easy.", "Done."), user()).text
+        self.sent(user(), assistant([{"type": "text", "text": text}] * 2), user())
+        self.assertEqual(self.deepseek.messages[1], assistant("Done.", reasoning_content="Easy."))
+
+    def test_turns_that_a_client_has_merged_go_up_as_they_were(self):
+        one, two, three = call(), call(), call()
+        first = (assistant("First.", one, two), result(one), result(two))
+        self.say(Say("R1", "First.", [one, two]), user())
+        self.say(Say("R2", "Second.", [three]), user(), *first)
+        exact = self.sent(user(), *first, assistant("Second.", three), result(three))["messages"]
+        results = (result(one), result(two), result(three))
+        self.assertEqual(self.sent(user(), assistant("First.\nSecond.", one, two, three), *results)["messages"], exact)
+        self.assertEqual(self.restored(user(), assistant("Edited.", one, two, three), *results), ["R1", "R2"])
+        self.assertEqual(self.deepseek.messages[1]["content"], "Edited.")
+
+    def test_with_tool_choice_none_the_model_reads_no_earlier_round(self):
+        item = call()
+        self.assertEqual(self.restored(user(), assistant("", item), result(item), user(), tool_choice="none"), [""])
+
+    def test_a_negative_zero_that_javascript_has_made_zero(self):
+        item = call("read", '{"x": -0.0}')
+        self.say(Say("Zero.", calls=[item]), user())
+        self.assertEqual(self.restored(user(), assistant("", with_arguments(item, '{"x":0}')), result(item)), ["Zero."])
 
     def test_an_old_turn_does_not_take_the_reasoning_of_a_later_twin(self):
         self.start(missing_reasoning_strategy="recover")
@@ -161,6 +217,25 @@ class Stop(ProxyTest):
             self.assertTrue(silence.hung_up.wait(5))
         for other in (call("write", ""), call("read", '{"path":"b')):
             self.assertMiss(user(), assistant("", other), result(other), user("No."))
+
+    def test_report_7_in_the_middle_of_a_patch(self):
+        tools = [{"type": "custom", "name": "ApplyPatch"}]
+        patch = call("ApplyPatch", '{"input": "*** Begin Patch\\n+ one {}\\n*** End Patch"}')
+        self.deepseek.will(Say("Plan.", calls=[patch], piece=36, after=4, then=Silence()))
+        self.client.begin(user(), until="Begin", tools=tools).stop()
+        for arguments in ("", "{}", "*** Begin"):
+            theirs = call("ApplyPatch", arguments)
+            self.assertEqual(self.restored(user(), assistant("", theirs), result(theirs), tools=tools), ["Plan."])
+        other = call("ApplyPatch", "*** Other")
+        self.assertMiss(user(), assistant("", other), result(other), tools=tools)
+
+    def test_a_call_that_the_token_limit_has_cut(self):
+        item = call("write", '{"path": "a.py", "text": "x = {}')
+        self.say(Say("Plan.", calls=[item], finish="length"), user())
+        for arguments in ("{}", '{"path":"a."}'):
+            self.assertEqual(
+                self.restored(user(), assistant("", with_arguments(item, arguments)), result(item)), ["Plan."]
+            )
 
     def test_report_7_the_next_request_before_the_proxy_knows(self):
         self.deepseek.will(Say("Plan.", calls=[call()], after=3, then=Silence()))
@@ -217,7 +292,7 @@ class Missing(ProxyTest):
         self.start(missing_reasoning_strategy="recover")
         self.assertEqual(self.restored(*self.history, user("Go on")), [""])
         self.assertEqual(len(self.deepseek.messages), 6)
-        self.assertLogged(r"missing=1 .*recovered: 1 turns")
+        self.assertLogged(r"missing=1 .*recovered: 1 turn")
 
     def test_the_recover_command_lasts_for_that_chat_only(self):
         self.assertMiss(*self.history, user("What does [recover] do?"))
@@ -268,6 +343,11 @@ class Mirror(ProxyTest):
                 self.assertEqual((rest, answer.reasoning), (f"\n\n{text}", reasoning))
             sent = self.sent(user(), answer.turn, user())["messages"][1]
             self.assertEqual(sent, assistant(text, reasoning_content=reasoning))
+
+    def test_only_for_cursor_are_tags_broken_in_the_reasoning_field_too(self):
+        answer = self.say(Say("a </think> b <|im_end|>", "Done.", piece=3), user(), headers=CURSOR)
+        self.assertEqual(answer.reasoning, "a </think\u200b> b <|im_end|\u200b>")
+        self.assertEqual(self.restored(user(), answer.turn, user()), ["a </think> b <|im_end|>"])
 
     def test_a_reply_that_itself_begins_with_the_tag(self):
         text = "<think>\nThe format you asked for.\n</think>\n\nSee?"

@@ -96,6 +96,11 @@ class Precedence(SettingsTest):
         self.assertEqual(self.load("thinking: enabled\nthinking_level: off").thinking, "disabled")
         self.assertEqual(self.load("", {"CURSORPIPE_EXPOSE_THINKING": "true"}).thinking_level, "high")
         self.assertEqual(self.load("thinking_level: low", {"CURSORPIPE_EXPOSE_THINKING": "1"}).thinking_level, "low")
+        flagged = self.load("", {"CURSORPIPE_EXPOSE_THINKING": "1"}, reasoning_effort="max")
+        self.assertSettings(flagged, thinking_level="high", reasoning_effort="max")
+        (self.home / ".env").write_text("CURSORPIPE_EXPOSE_THINKING=true")
+        self.assertEqual(self.load(backend="cursor").thinking_level, "high")
+        self.assertIsNone(self.load("", {"CURSORPIPE_EXPOSE_THINKING": "false"}, backend="cursor").thinking_level)
 
 
 class CursorBackend(SettingsTest):

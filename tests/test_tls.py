@@ -10,6 +10,7 @@ import unittest
 from contextlib import suppress
 
 from .support import loopback
+from .support.client import user
 from .support.deepseek import FakeDeepSeek
 from .support.harness import ProxyTest
 
@@ -54,6 +55,15 @@ class Tls(ProxyTest):
 
     def test_an_unknown_certificate_says_how_to_trust_it(self):
         self.assertRefused(self.launch().chat(), 502, "SSL_CERT_FILE")
+
+    def test_a_refusal_that_comes_before_the_body_has_gone(self):
+        def refuse_unread(handler):
+            handler.reply(413, {"error": {"message": "Too large."}})
+            handler.close_connection = True
+
+        self.deepseek.serve = refuse_unread
+        answer = self.launch(SSL_CERT_FILE=self.certificate).chat(user("x" * 8_000_000))
+        self.assertRefused(answer, 413, "Too large.")
 
     def test_through_a_proxy_on_one_connection(self):
         proxy = self.launch(SSL_CERT_FILE=self.certificate, HTTPS_PROXY=f"http://me:p%40ss@{self.company_proxy()}")

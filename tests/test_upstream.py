@@ -121,7 +121,13 @@ class Retries(ProxyTest):
     def test_report_19_an_empty_answer_is_an_error(self):
         self.deepseek.otherwise = Say("", "")
         self.assertRefused(self.chat(), 502, "empty answer")
-        self.assertGreater(len(self.deepseek.requests), 1)
+        self.assertEqual(len(self.deepseek.requests), 2)
+        self.assertLogged(" 502 .* output=82 ")
+
+    def test_a_broken_off_answer_counts_its_tokens(self):
+        self.deepseek.will(Say("R", "Half", finish="insufficient_system_resource"))
+        self.chat()
+        self.assertLogged(" 503 .* output=41 ")
 
     def test_connections_are_reused_and_stale_ones_replaced(self):
         self.start({"retry_budget": 0})

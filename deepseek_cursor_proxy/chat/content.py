@@ -1,9 +1,9 @@
 """A message's content, in any dialect's parts, as text and images."""
 
+from itertools import groupby
 from typing import Any
 
-from ..jsontext import JsonObject, to_text
-from .fields import as_text
+from ..jsontext import JsonObject, as_text, to_text
 from .request import Image, Message
 
 PART_SEPARATOR = "\n\n"  # How DeepSeek itself joins text parts.
@@ -19,6 +19,8 @@ def message_with(role: str, content: Any) -> Message:
     if content is None:
         return Message(role)
     parts = [part for part in map(_read_part, content if isinstance(content, list) else [content]) if part]
+    if role == "assistant":  # Cursor now and then repeats a turn's text block.
+        parts = [part for part, _ in groupby(parts)]
     texts = [part for part in parts if isinstance(part, str)]
     return Message(role, PART_SEPARATOR.join(texts), parts=parts if len(texts) < len(parts) else ())
 

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from ..errors import BadRequest
-from ..jsontext import JsonObject, to_text
+from ..jsontext import JsonObject
 
 T = TypeVar("T")
 
@@ -23,10 +23,3 @@ def objects(source: JsonObject, field: str) -> list[JsonObject]:
         if not isinstance(item, dict):
             raise BadRequest(f"{field}[{items.index(item)}]", "must be an object.")
     return items
-
-
-def as_text(value: object) -> str:
-    """For ids, names and arguments in a history, where refusing an odd type would end the chat for good."""
-    if isinstance(value, str):
-        return value
-    return "" if value is None else to_text(value)

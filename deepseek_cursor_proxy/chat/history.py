@@ -29,9 +29,9 @@ def repair(messages: list[Message], notes: list[str]) -> list[Message]:
             latest = _open_slots(message, slots, slots_by_id)
     unanswered = [index for index, slot in enumerate(slots) if isinstance(slot, Call)]
     if unanswered:
-        notes.append(f"{len(unanswered)} tool calls had no result")
+        notes.append(f"{len(unanswered)} tool call(s) had no result")
     if strays:
-        notes.append(f"{strays} tool results had no call and went up as text")
+        notes.append(f"{strays} tool result(s) had no call and went up as text")
     return [Message("tool", NO_RESULT, call_id=slot.id) if isinstance(slot, Call) else slot for slot in slots]
 
 

@@ -18,28 +18,38 @@ _LEADING_BLOCKS = re.compile(rf"\A(?:(?:{_BLOCK})\s*)+", re.DOTALL)
 
 # Matches up to the `>`: the last moment at which a tag that is split over chunks can still be broken.
 # A quoted <details> would take the block's own closing tag, so it counts too.
-_TAG = re.compile(r"(?:</think|</?details)\s?(?=>)", re.IGNORECASE)
-_LONGEST_TAG = len("</details ")
+_TAG = re.compile(r"(?:</think|</?details|<\|im_end\|)\s?(?=>)", re.IGNORECASE)
+_LONGEST_TAG = len("<|im_end| ")
+
+
+class Defuser:
+    """Breaks the tags in a stream of text with a zero-width space. It holds nothing back."""
+
+    def __init__(self) -> None:
+        self._tail = ""
+
+    def defuse(self, text: str) -> str:
+        already_sent = len(self._tail)
+        recent = self._tail + text
+        self._tail = recent[-_LONGEST_TAG:]
+        if ">" not in text:
+            return text
+        return _TAG.sub(lambda tag: tag[0] + ("\u200b" if tag.end() >= already_sent else ""), recent)[already_sent:]
 
 
 class Mirror:
-    """Builds one leading block as the reasoning arrives. It holds nothing back."""
+    """Builds one leading block as the reasoning arrives."""
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
         self._is_open = False
         self._is_over = False
-        self._tail = ""
+        self._defuser = Defuser()
 
     def show(self, reasoning: str) -> str:
         if self._is_over:
             return ""
-        already_shown = len(self._tail)
-        recent = self._tail + reasoning
-        self._tail = recent[-_LONGEST_TAG:]
-        if ">" in reasoning:
-            defused = _TAG.sub(lambda tag: tag[0] + ("\u200b" if tag.end() >= already_shown else ""), recent)
-            reasoning = defused[already_shown:]
+        reasoning = self._defuser.defuse(reasoning)
         if self._is_open:
             return reasoning
         self._is_open = True

@@ -32,7 +32,8 @@ def choose_model(asked: str, fallback: str, passthrough: bool) -> ModelChoice:
 def _split(asked: str) -> tuple[str, Thinking]:
     name = re.sub(r"\[\d+[kmKM]\]", "", asked)
     base, colon, suffix = name.rpartition(":")
-    thinking = from_effort(suffix.strip().lower()) if colon else None
+    effort = re.sub(r"(-thinking|-fast)+$", "", suffix.strip().lower())
+    thinking = from_effort(effort) if colon else None
     if thinking:
         name = base.strip()
     elif colon and _DECORATED.fullmatch(base):  # Elsewhere a colon may be another host's tag.

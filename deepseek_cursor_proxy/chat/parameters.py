@@ -1,9 +1,9 @@
 """A request's other parameters, made valid for DeepSeek. Those that we do not know pass through."""
 
 from ..errors import BadRequest
-from ..jsontext import JsonObject, is_deeper_than, to_text
+from ..jsontext import JsonObject, as_text, is_deeper_than, to_text
 from ..limits import MAX_JSON_DEPTH
-from .fields import as_text, optional
+from .fields import optional
 from .request import Message
 
 MAX_OUTPUT_TOKENS = 393_216

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..jsontext import JsonObject
 from .dialects import custom
-from .mirror import Markup, Mirror
+from .mirror import Defuser, Markup, Mirror
 from .reply import CallPiece, Delta, Reply
 from .request import Call, Toolbox
 from .wire import call_json
@@ -77,9 +77,11 @@ def _envelope(reply: Reply, style: Style, kind: str) -> JsonObject:
 class StreamView:
     """Server-sent events. This runs for every token, so the JSON around the text is written only once."""
 
-    def __init__(self, reply: Reply, style: Style) -> None:
+    def __init__(self, reply: Reply, style: Style, is_cursor: bool = False) -> None:
         self._reply = reply
         self._style = style
+        # A tag in the reasoning field can end Cursor's stream. Other clients may keep the field, and get it exact.
+        self._defuser = Defuser() if is_cursor else None
         self._mirror = Mirror(style.mirror) if style.mirror else None
         self._unwrappers: dict[int, custom.Unwrapper] = {}
         self._announced: dict[int, str] = {}
@@ -91,6 +93,8 @@ class StreamView:
         if self._mirror:
             shown = self._mirror.show(reasoning) if reasoning else ""
             text = shown + self._mirror.close() + text if text or delta.calls or delta.finish else shown
+        if self._defuser:
+            reasoning = self._defuser.defuse(reasoning)
         if reasoning and text:
             fields = f'"reasoning_content":{quoted(reasoning)},"content":{quoted(text)}'
         elif reasoning:

@@ -1,6 +1,6 @@
 """The one request type. Past `understand`, no code knows which dialect the client spoke.
 
-The package uses plain classes and NamedTuples: `dataclasses` would add a fifth to the time it takes to start.
+What loads at start-up uses plain classes and NamedTuples: `dataclasses` would make it a fifth slower.
 """
 
 from collections.abc import Sequence

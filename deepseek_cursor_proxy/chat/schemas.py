@@ -5,13 +5,11 @@ model still reads it.
 """
 
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from ..jsontext import JsonObject, parse, parse_object, to_text
-from .fields import as_text
+from ..jsontext import JsonObject, as_text, parse, parse_object, to_text
 
 _TYPES = {
     **{name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null")},
@@ -28,7 +26,7 @@ _ESCAPE = r"\\(?:[dDsSwWfnrtvxu]|[pP]\{[LNPSZMC][a-z]?\}|[ -/:-@\[-`{-~])"
 _PATTERN_TOKENS = (
     _ESCAPE,
     r"\\[bB]",
-    rf"\[(?!\^\])(?:{_ESCAPE}|[^][\\])+\]",  # A class.
+    rf"\[(?!\^\])(?:{_ESCAPE}|(?!--|&&|~~|\|\|)[^][\\])+\]",  # A class, without what some read as set operations.
     r"\((?:\?[:=!]|\?<[=!A-Za-z]|(?!\?))",  # The start of a group.
     r"\{[0-9]{1,4}(?:,[0-9]{0,4})?\}",
     r"[^\\[{(]",
@@ -183,10 +181,8 @@ def _pattern(value: Any, root: JsonObject) -> str:
     if not isinstance(value, str) or not re.fullmatch(f"(?:{'|'.join(_PATTERN_TOKENS)})*", value):
         raise _Unusable
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")  # Python warns of classes that other engines read differently.
-            re.compile(re.sub(r"\\[pP]\{[LNPSZMC][a-z]?\}", r"\\w", re.sub(r"\(\?<(?=\w)", "(?P<", value)))
-    except (re.error, Warning, OverflowError, RecursionError):
+        re.compile(re.sub(r"\\[pP]\{[LNPSZMC][a-z]?\}", r"\\w", re.sub(r"\(\?<(?=\w)", "(?P<", value)))
+    except (re.error, OverflowError, RecursionError):
         raise _Unusable from None
     return value
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..jsontext import JsonObject
 
+_UNSUPPORTED = {"minLength", "maxLength", "minItems", "maxItems"}
 _FORMATS = (None, "email", "hostname", "ipv4", "ipv6", "uuid")
 _NUMERIC_KEYWORDS = ("const", "default", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
@@ -20,7 +21,7 @@ def can_be_strict(schema: JsonObject) -> bool:
 
 
 def _fits(schema: Any) -> bool:
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) or schema.keys() & _UNSUPPORTED:
         return False
     kind = schema.get("type")
     if kind == "object":

@@ -6,11 +6,11 @@ from collections.abc import Container
 from functools import lru_cache
 
 from ..errors import BadRequest
-from ..jsontext import JsonObject, is_deeper_than, parse, to_text, utf8
+from ..jsontext import JsonObject, as_text, is_deeper_than, parse, to_text, utf8
 from ..limits import MAX_JSON_DEPTH
 from . import dialects
 from .dialects import custom
-from .fields import as_text, objects, optional
+from .fields import objects, optional
 from .request import Call, Message, Tool, Toolbox
 from .schemas import valid_parameters
 from .strict import can_be_strict

@@ -35,6 +35,8 @@ def _read(original: JsonObject, deployment: str) -> ChatRequest:
         notes.append(
             "left out `strict`, which DeepSeek accepts only on all tools, for simple schemas, outside JSON mode"
         )
+    if body.get("parallel_tool_calls") is False and toolbox.definitions:
+        notes.append("DeepSeek ignores `parallel_tool_calls: false`")
     allowed_tools, tool_choice = tools.read_choice(body, toolbox)
     return ChatRequest(
         model=_model_name(body, deployment),

@@ -25,6 +25,7 @@ from ..tunnels.agent import ask_locally
 from ..tunnels.supervisor import AGENTS
 from ..usage.outcome import redact
 from ..usage.prices import Prices
+from ..web.access import Gate
 from . import probes
 from .probes import Failed
 
@@ -39,7 +40,8 @@ def doctor(load_settings: Callable[[], Settings], url: str | None) -> int:
     with ExitStack() as cleanup:
         examination = _Examination(url, cleanup)
         examination.run(load_settings)
-    say(f"{examination.failures} of the checks failed." if examination.failures else "No check failed.")
+    verdict = f"{examination.failures} of the checks failed." if examination.failures else "No check failed."
+    say(verdict + (f" Not checked: {', '.join(examination.skipped)}." if examination.skipped else ""))
     return 1 if examination.failures else 0
 
 
@@ -48,6 +50,7 @@ class _Examination:
 
     def __init__(self, url: str | None, cleanup: ExitStack) -> None:
         self.failures = 0
+        self.skipped: list[str] = []
         self._url = url  # As the user typed it into Cursor.
         self._tunnel_url: str | None = None
         self._cleanup = cleanup
@@ -70,9 +73,10 @@ class _Examination:
             "API key", self._api_key
         ):
             return
+        has_access = self._check("Access", self._access)
         has_balance = self._check("Balance", lambda: probes.balance(base_url, self._key))
         has_model = self._check("Model", lambda: probes.model(self._settings, self._key))
-        if has_store and has_balance and has_model:
+        if has_store and has_access and has_balance and has_model:
             self._check("Tool loop", self._tool_loop)
 
     def _check(self, name: str, check: Callable[[], str]) -> bool:
@@ -80,6 +84,7 @@ class _Examination:
             verdict, finding = "ok", check()
         except Skipped as reason:
             verdict, finding = "skip", str(reason)
+            self.skipped.append(name)
         except (Failed, SetupError, ProxyError, StoreUnavailable) as error:
             verdict, finding = "FAIL", str(error)
             self.failures += 1
@@ -89,7 +94,9 @@ class _Examination:
     def _safe(self, text: str) -> str:
         """Without keys, the user's name in a path, or a tunnel's name, which lets strangers find the proxy."""
         text = re.sub(r"\*{4}\S{1,8}", "[key]", redact(text, self._secrets))
-        text = re.sub(r"\b([\w-]{2})[\w.-]*(\.(?:ngrok[\w-]*\.\w+|trycloudflare\.com|ts\.net))", r"\1***\2", text)
+        text = re.sub(
+            r"\b([\w-]{2})[\w.-]*(\.(?:ngrok[\w-]*\.(?!com\b)\w+|trycloudflare\.com|ts\.net))", r"\1***\2", text
+        )
         home = os.path.expanduser("~")
         return text.replace(home, "~") if Path(home).name else text
 
@@ -127,11 +134,13 @@ class _Examination:
             raise Skipped("none is set. Cursor needs one, unless you run your own")
         if state.get("problem"):
             raise Failed(state["problem"])
+        if state.get("url"):
+            return f"{kind} is open"
         if state:
-            return f"{kind} is {state['state']}"
+            raise Skipped(f"{kind} is still starting. Run doctor again in a moment")
         if not shutil.which(kind):
             raise Failed(f"{kind} is not installed, or not on PATH. {AGENTS[kind].how_to_install}")
-        return f"{kind} is installed"
+        return f"{kind} is installed; start the proxy to check that it connects"
 
     def _public_url(self) -> str:
         url = self._url or self._tunnel_url
@@ -151,6 +160,12 @@ class _Examination:
         self._key = key
         self._secrets.append(key)
         return probes.key(self._settings.base_url, key)
+
+    def _access(self) -> str:
+        if self._settings.api_key:
+            return "the proxy holds the key, so Cursor needs an access_token, or the token that start-up prints"
+        Gate(self._settings).admit(self._key, local=False)
+        return "this key may use the public URL"
 
     def _tool_loop(self) -> str:
         """Always over loopback, so that this key never comes to own the public URL."""

@@ -1,5 +1,6 @@
 """--clear-reasoning-cache and --reset-access. Both reach a proxy that is running."""
 
+import glob
 from contextlib import closing
 
 from ..database import Database, StoreUnavailable
@@ -23,6 +24,8 @@ def clear_reasoning(settings: Settings) -> None:
                 f"Cannot clear the store {database.path}: {error}. Stop the proxy and try again."
             ) from None
     say(f"Cleared the reasoning of {count} replies from {database.path}.")
+    for copy in database.path.parent.glob(f"{glob.escape(database.path.name)}.damaged-*"):
+        say(f"{copy} is a damaged copy, and may still hold reasoning. Delete it if you do not need it.")
 
 
 def reset_access(settings: Settings) -> None:

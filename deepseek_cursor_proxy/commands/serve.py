@@ -60,14 +60,18 @@ def _print_instructions(settings: Settings, proxy: Proxy) -> None:
         models = f"{', '.join(dict.fromkeys((settings.model, *MODELS)))} (add :low, :high, :max or :nothink for effort)"
     if proxy.token:
         key = f"{proxy.token} (on this machine, any key will do)"
+    elif settings.held_key:
+        key = "one from the access_token setting"
     else:
-        key = "one from the access_token setting" if settings.access_token else "your DeepSeek API key"
+        key = "your DeepSeek API key" + (", which the access_token setting must list" if settings.access_token else "")
     lines = [
         f"deepseek-cursor-proxy {__version__} is listening on {local}",
         f"  Status:    {local}/status",
         f"  Models:    {models}",
         f"  API key:   {key}",
     ]
+    if settings.trace_dir:
+        lines.append(f"  Traces:    {settings.trace_dir} (they hold your prompts)")
     if settings.tunnel != "none":
         lines.append(f"  Local URL: {local}/v1 (starting {settings.tunnel} for the Base URL that Cursor needs)")
     else:

@@ -17,9 +17,15 @@ from ..jsontext import utf8
 KEY_BYTES = 16
 NO_OWNER = b""  # The scope of turns imported from the original, whose rows do not say whose they are.
 
-_decode = json.JSONDecoder(parse_int=float).decode  # Numbers by value: JavaScript returns 1.0 as 1.
+
+def _by_value(number: str) -> float:
+    """JavaScript returns 1.0 as 1, and -0.0 as 0."""
+    return float(number) or 0.0
+
+
+_decode = json.JSONDecoder(parse_int=_by_value, parse_float=_by_value).decode
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
-_RANDOM_ID = re.compile(r".*[A-Za-z0-9]{20}|(?!.*[:_.-][0-9]{1,3}\Z).{16}", re.DOTALL)
+_RANDOM_ID = re.compile(r"(?!.*:[0-9]{1,3}\Z)(?:.*[A-Za-z0-9]{20}|(?!.*[_.-][0-9]{1,3}\Z).{16})", re.DOTALL)
 
 
 def scope_of(api_key: str) -> bytes:
@@ -108,8 +114,8 @@ def exact_key(turn: Turn, model_settings: str) -> bytes:
     return _key(turn.position.place, f"exact\0{model_settings}\0{_ids(turn.message)}\0{turn.signature}")
 
 
-def call_key(scope: bytes, call: Call, question: str = "") -> bytes:
-    return _key(scope, f"call\0{call.id}\0{call_signature(call)}{question}")
+def call_key(scope: bytes, call: Call, last_words: str = "") -> bytes:
+    return _key(scope, f"call\0{call.id}\0{call_signature(call)}{last_words}")
 
 
 def portable_keys(turn: Turn) -> list[bytes]:
@@ -117,11 +123,15 @@ def portable_keys(turn: Turn) -> list[bytes]:
     position = turn.position
     if turn.message.calls:
         return [
-            call_key(position.scope, call, "" if is_random(call.id) else _question(position))
+            call_key(position.scope, call, "" if is_random(call.id) else _last_words(position))
             for call in turn.message.calls
         ]
+    if not comparable_text(turn.message.text):  # Stopped while it thought: only its place says which it is.
+        return []
     previous = position.previous_turn
-    before = f"turn\0{_ids(previous)}\0{turn_signature(previous)}" if previous else _question(position)
+    before = f"turn\0{_ids(previous)}\0{turn_signature(previous)}" if previous else ""
+    if not (previous and any(is_random(call.id) for call in previous.calls)):
+        before += _last_words(position)  # "Done." and then "OK." could be any chat.
     return [_key(position.scope, f"answer\0{turn.signature}{before}")]
 
 
@@ -134,8 +144,9 @@ def place_key(position: Position) -> bytes:
     return position.place[:KEY_BYTES]
 
 
-def _question(position: Position) -> str:
+def _last_words(position: Position) -> str:
     message = position.last_user_message
     if message is None:
         return "user\0"
-    return "\0".join(("user", message.typed_text, *(image.url for image in message.images)))
+    # Cursor may re-encode or drop an earlier image, so images count only where there is nothing else.
+    return "user\0" + (message.typed_text or "\0".join(image.url for image in message.images))

@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from ..chat.dialects import custom
 from ..chat.mirror import comparable_text
 from ..chat.request import Call, Message
 from ..chat.wire import decode_turn
+from ..jsontext import parse_object
 from . import fingerprints
 from .fingerprints import Turn, call_signature, turn_signature
 
@@ -103,10 +105,15 @@ def _is_beginning(turn: Turn, reply: StoredReply) -> bool:
 
 def _begins(call: Call, stored: Call) -> bool:
     """A client may compact the arguments that it got, and close the JSON that Stop left open."""
-    kept, whole = "".join(call.arguments.split()), "".join(stored.arguments.split())
-    if call.name != stored.name:
+    kept, whole = call.arguments, stored.arguments
+    if custom.is_wrapped(kept) and custom.is_wrapped(whole):  # We have closed both around a custom tool's text.
+        kept, whole = custom.unwrap(kept), custom.unwrap(whole)
+    kept, whole = "".join(kept.split()), "".join(whole.split())
+    if not parse_object(whole):
+        kept = kept.rstrip('"]}')
+    elif kept == whole:  # Both are complete, so they differ in a space inside a string.
         return False
-    return kept == "{}" or whole.startswith(kept) or (not whole.endswith("}") and whole.startswith(kept.rstrip('"]}')))
+    return call.name == stored.name and (kept in ("{", "{}") or whole.startswith(kept))
 
 
 def restore(sent: Message, match: Match) -> None:

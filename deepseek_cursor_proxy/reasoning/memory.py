@@ -7,15 +7,7 @@ from .fingerprints import Turn
 from .ladder import Match, StoredReply
 from .recorder import Recorder, record_of
 from .store import ReplyStore, storable
-
-
-class Tally:
-    """What restoring did, for the outcome record."""
-
-    def __init__(self) -> None:
-        self.restored = self.missing = 0
-        self.reasoning_fields = self.reasoning_chars = 0
-        self.rungs: dict[int, int | None] = {}  # By each turn's index; None is no match.
+from .tally import Tally
 
 
 class Memory:
@@ -28,8 +20,12 @@ class Memory:
     def restore(self, request: ChatRequest, key: str, model_settings: str, thinks: bool, tally: Tally) -> Recorder:
         """Rewrite `request.messages`, and return what will record the reply."""
         messages = request.messages
-        turns, next_position = fingerprints.locate(messages, fingerprints.scope_of(key))
+        scope = fingerprints.scope_of(key)
+        turns, next_position = fingerprints.locate(messages, scope)
         matches = ladder.climb(turns, model_settings, self._lookup)
+        if pieces.separate([turn for turn in turns if turn.index not in matches], messages, self._lookup):
+            turns, next_position = fingerprints.locate(messages, scope)
+            matches = ladder.climb(turns, model_settings, self._lookup)
         self._store.note_use(matches.values())
         gone = pieces.rejoin(turns, matches, messages)
         turns = [turn for turn in turns if turn.index not in gone]
@@ -53,21 +49,21 @@ class Memory:
     def _fill(self, unknown: list[Turn], request: ChatRequest, model_settings: str, tally: Tally) -> None:
         # Without tools the model reads only the reasoning that follows the last user message.
         users = (index for index, message in enumerate(request.messages) if message.role == "user")
-        read_from = -1 if request.tools else max(users, default=-1)
+        read_from = -1 if request.tools and request.tool_choice != "none" else max(users, default=-1)
         needed = [turn for turn in unknown if turn.index > read_from and missing.needs_reasoning(turn.message)]
         tally.missing = len(needed)
         for turn in unknown:
             turn.message.reasoning = ""
         if needed and missing.asks_to_recover(request.messages):
             self._store.save([record_of(turn, model_settings, at_place=False) for turn in needed])
-            request.notes.append(f"{missing.RECOVER_COMMAND}: {len(needed)} turns go on without their reasoning")
+            request.notes.append(f"{missing.RECOVER_COMMAND}: {len(needed)} turn(s) go on without reasoning")
         elif needed and self._strategy == "recover":
-            request.notes.append(f"recovered: {len(needed)} turns went up without their reasoning")
+            request.notes.append(f"recovered: {len(needed)} turn(s) went up without reasoning")
         elif needed and self._strategy == "placeholder":
             for turn, placeholder in zip(needed, missing.placeholders(needed), strict=True):
                 turn.message.reasoning = placeholder
                 tally.reasoning_chars += len(placeholder)
-            request.notes.append(f"{len(needed)} turns went up with a placeholder for their reasoning")
+            request.notes.append(f"{len(needed)} turn(s) went up with a placeholder for reasoning")
         elif needed:
             raise missing.refusal(needed)
         tally.reasoning_fields += len(unknown)

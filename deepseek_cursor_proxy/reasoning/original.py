@@ -3,11 +3,11 @@
 import sqlite3
 
 from ..chat.dialects import plain
-from ..chat.fields import as_text, objects
+from ..chat.fields import objects
 from ..chat.request import Message
 from ..database import Database
 from ..errors import BadRequest
-from ..jsontext import parse_object
+from ..jsontext import as_text, parse_object
 from .fingerprints import imported_keys
 from .store import Record, insert, storable
 

@@ -1,6 +1,6 @@
-"""Gives back the one turn that a client split into several: text apart from calls, or one call at a time.
+"""Gives back the turns that a client has split into several messages, or merged into one.
 
-Only a stored reply can show that two messages were one, so this repair comes after the ladder.
+Only stored replies can show where a turn began and ended, so these repairs come after the ladder.
 """
 
 from collections import Counter
@@ -9,12 +9,43 @@ from itertools import pairwise
 from ..chat.history import join_turns
 from ..chat.mirror import comparable_text
 from ..chat.request import Message
-from .fingerprints import Turn, call_signature
-from .ladder import Match, StoredReply
+from .fingerprints import Turn, call_signature, is_random, portable_keys
+from .ladder import Lookup, Match, StoredReply
+
+
+def separate(unmatched: list[Turn], messages: list[Message], lookup: Lookup) -> bool:
+    """Divide each message whose calls came from several stored replies, and return whether there was one."""
+    keys = {turn: portable_keys(turn) for turn in unmatched if _may_be_merged(turn.message)}
+    found = lookup([key for turn_keys in keys.values() for key in turn_keys])
+    count = len(messages)
+    for turn in reversed(keys):  # From the end, so that the earlier indexes hold.
+        sources = [found[key][0] for key in keys[turn] if len(found.get(key, ())) == 1]
+        if len(sources) == len(turn.message.calls) and len({source.encoded for source in sources}) > 1:
+            end = turn.index + 1 + len(sources)
+            messages[turn.index : end] = _separated(turn.message, messages[turn.index + 1 : end], sources)
+    return len(messages) > count
+
+
+def _may_be_merged(message: Message) -> bool:
+    return len(message.calls) > 1 and not message.reasoning and all(is_random(call.id) for call in message.calls)
+
+
+def _separated(merged: Message, results: list[Message], sources: list[StoredReply]) -> list[Message]:
+    """Each call has its result and its source at the same index."""
+    replies = {source.encoded: source.turn for source in sources}
+    texts = [turn.text for turn in replies.values()]
+    if _squeezed(merged.text) != "".join(map(_squeezed, texts)):
+        texts = [merged.text] + [""] * (len(texts) - 1)
+    messages = []
+    for encoded, text in zip(replies, texts, strict=True):
+        own = [index for index, source in enumerate(sources) if source.encoded == encoded]
+        messages.append(Message("assistant", text, [merged.calls[index] for index in own]))
+        messages += [results[index] for index in own]
+    return messages
 
 
 def rejoin(turns: list[Turn], matches: dict[int, Match], messages: list[Message]) -> set[int]:
-    """Fold later pieces into the first, and return the indexes of the messages that are gone."""
+    """Fold later pieces into the first, in all three arguments. Returns the indexes of the messages that are gone."""
     gone: set[int] = set()
     head = None
     for before, turn in pairwise(turns):
@@ -38,7 +69,7 @@ def rejoin(turns: list[Turn], matches: dict[int, Match], messages: list[Message]
 
 def _joined(first: Message, second: Message, reply: StoredReply) -> Message | None:
     joined, stored = join_turns(first, second), reply.turn
-    if len({call.id for call in joined.calls}) < len(joined.calls):
+    if not (second.text or second.calls) or len({call.id for call in joined.calls}) < len(joined.calls):
         return None
     if Counter(map(call_signature, joined.calls)) - Counter(map(call_signature, stored.calls)):
         return None

@@ -40,7 +40,7 @@ class Recorder:
         try:
             if reply.envelope is not None:
                 turn = Turn(-1, self.turn(reply), self.position)
-                self._store.save([record_of(turn, self._model_settings, interrupted=not reply.finish)])
+                self._store.save([record_of(turn, self._model_settings, interrupted=reply.finish in ("", "length"))])
         finally:
             del self._in_progress[reply]
 

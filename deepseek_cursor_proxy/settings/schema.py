@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from ..chat.mirror import DETAILS, THINK, Markup
 from ..chat.thinking import EFFORTS
 from ..limits import MIB
 from . import values
@@ -156,6 +157,10 @@ class Settings(NamedTuple):
     def held_key(self) -> str | None:
         """The key that the proxy itself sends upstream. Without one it forwards the client's."""
         return self.cursor_api_key if self.backend == "cursor" else self.api_key
+
+    @property
+    def mirror(self) -> Markup | None:
+        return (DETAILS if self.collapsible_reasoning else THINK) if self.display_reasoning else None
 
     @property
     def secrets(self) -> tuple[str, ...]:

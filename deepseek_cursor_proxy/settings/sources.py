@@ -28,16 +28,18 @@ def load(flags: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
     variables = {name: Entry(name, text.strip(), name) for name, text in environment.items()}
     backend = {**file, **_from_variables(variables, ["backend"], False), **flagged}.get("backend")
     on_cursor = backend == "cursor"
+    dotenv = _read_dotenv() if on_cursor else {}
     layers = [
-        *((dict(CURSOR_DEFAULTS), _for_cursor(file), _from_dotenv()) if on_cursor else (file,)),
+        *((dict(CURSOR_DEFAULTS), _for_cursor(file)) if on_cursor else (file,)),
+        _from_variables(dotenv, _DOTENV_SETTINGS, on_cursor),
         _from_variables(variables, DECLARATIONS, on_cursor),
         {name: value.absolute() if isinstance(value, Path) else value for name, value in flagged.items()},
     ]
+    if _exposes_thinking(dotenv | variables) and not any("thinking_level" in layer for layer in layers):
+        layers.insert(-2, {"thinking_level": "high"})
     merged: Layer = {"reasoning_content_path": DECLARATIONS["reasoning_content_path"].default}
     for layer in layers:
         merged.update(_with_shorthands_expanded(layer))
-    if "thinking_level" not in merged and _exposes_thinking(variables):
-        merged.update(_with_shorthands_expanded({"thinking_level": "high"}))
     for name, value in merged.items():
         if isinstance(value, Path):
             merged[name] = config_path.absolute().parent / value
@@ -125,7 +127,7 @@ def _exposes_thinking(variables: Mapping[str, Entry]) -> bool:
     return _EXPOSE_THINKING in variables and variables[_EXPOSE_THINKING].text.lower() in values.TRUE
 
 
-def _from_dotenv() -> Layer:
+def _read_dotenv() -> dict[str, Entry]:
     if not Path(".env").is_file():
         return {}
     hosts = variable_names("host", True)
@@ -137,8 +139,7 @@ def _from_dotenv() -> Layer:
             variables[variable].where,
             variable,
         )
-    exposed = {"thinking_level": "high"} if _exposes_thinking(variables) else {}
-    return exposed | _from_variables(variables, _DOTENV_SETTINGS, True)
+    return variables
 
 
 def _for_cursor(file: Layer) -> Layer:
@@ -156,7 +157,7 @@ def _with_shorthands_expanded(layer: Layer) -> Layer:
     """Expanding within each source lets the higher source win, whichever name it used."""
     layer = dict(layer)
     if "ngrok" in layer:
-        layer.setdefault("tunnel", "ngrok" if layer["ngrok"] else "none")
+        layer.setdefault("tunnel", "ngrok" if layer.pop("ngrok") else "none")
     if level := layer.get("thinking_level"):
         layer.update({"thinking": "disabled"} if level == "off" else {"thinking": "enabled", "reasoning_effort": level})
     return layer

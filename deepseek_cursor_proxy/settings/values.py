@@ -68,7 +68,7 @@ def host(text: str) -> str:
 
 
 def url(text: str) -> str:
-    problem = ValueError("must be an address such as https://host.example, without a password or a query")
+    problem = ValueError("must start with https:// or http://, and have a host but no password or query")
     try:
         parts = urlsplit(word(text))
         is_usable = parts.scheme in ("http", "https") and host(parts.hostname or "") and parts.port != 0

@@ -2,7 +2,7 @@
 
 import re
 
-from ..chat.fields import as_text
+from ..jsontext import as_text
 from .agent import Report, ask_locally
 
 

@@ -3,8 +3,7 @@
 import os
 import re
 
-from ..chat.fields import as_text
-from ..jsontext import member, members, parse_object
+from ..jsontext import as_text, member, members, parse_object
 from .agent import Report, ask_locally
 
 _ADD_TOKEN = (

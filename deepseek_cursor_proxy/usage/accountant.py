@@ -31,7 +31,8 @@ class Accountant:
         return Outcome(route, key, keeps_bodies=self._settings.verbose or bool(self._settings.trace_dir))
 
     def record(self, outcome: Outcome) -> None:
-        secrets = (outcome.key, *self._settings.secrets)
+        is_stand_in = outcome.key.isalpha() and len(outcome.key) < 16  # Such as "deepseek", for a held key.
+        secrets = ("" if is_stand_in else outcome.key, *self._settings.secrets)
         cost = self.prices.cost(outcome.model, outcome.tokens(), outcome.started_at)
         remarks = redact("; ".join(outcome.remarks()), secrets)
         subject = redact(outcome.model or outcome.route, secrets)

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ..chat.reply import Reply
-from ..errors import ProxyError
-from ..reasoning.memory import Tally
+from ..errors import ProxyError, UpstreamError
+from ..jsontext import JsonObject, member
+from ..reasoning.tally import Tally
 
 # DeepSeek's inner syntax for a call. The bars are single, doubled or ASCII, depending on the leak.
 _LEAKED_MARKUP = re.compile(r"<[｜|]{1,2} ?DSML ?[｜|]")
@@ -33,19 +34,24 @@ class Outcome:
         self.notes: list[str] = []
         self.reply: Reply | None = None
         self.bodies: dict[str, bytes] = {}
+        self._retried_usage: list[JsonObject | None] = []
         self._keeps_bodies = keeps_bodies  # They are a whole chat each, and a stream can last for minutes.
 
     def note_body(self, name: Literal["request", "upstream_request"], body: bytes | bytearray) -> None:
         if self._keeps_bodies:
             self.bodies[name] = bytes(body)
 
+    def note_retry(self, error: UpstreamError) -> None:
+        self.notes.append(f"retried after {error.status}")
+        self._retried_usage.append(error.usage)
+
     def tokens(self) -> Tokens:
-        usage = (self.reply.usage if self.reply else None) or {}
-        details = usage.get("prompt_tokens_details")
-        cached = details.get("cached_tokens") if isinstance(details, dict) else 0
-        hit = _count(usage.get("prompt_cache_hit_tokens", cached))
-        miss = _count(usage.get("prompt_cache_miss_tokens", _count(usage.get("prompt_tokens")) - hit))
-        return Tokens(hit, miss, _count(usage.get("completion_tokens")))
+        """Of every attempt that reported its usage."""
+        last = (self.error.usage if isinstance(self.error, UpstreamError) else None) or (
+            self.reply and self.reply.usage
+        )
+        attempts = [_tokens(usage) for usage in (*self._retried_usage, last) if usage]
+        return Tokens(*map(sum, zip(*attempts, strict=True)))
 
     def remarks(self) -> list[str]:
         leaked = self.reply and _LEAKED_MARKUP.search(self.reply.turn().text)
@@ -54,6 +60,12 @@ class Outcome:
             *(["the answer holds DSML tool markup as text, and was passed on as it is"] if leaked else []),
             *([self.error.message] if self.error else []),
         ]
+
+
+def _tokens(usage: JsonObject) -> Tokens:
+    hit = _count(usage.get("prompt_cache_hit_tokens", member(usage, "prompt_tokens_details").get("cached_tokens")))
+    miss = _count(usage.get("prompt_cache_miss_tokens", _count(usage.get("prompt_tokens")) - hit))
+    return Tokens(hit, miss, _count(usage.get("completion_tokens")))
 
 
 def _count(value: object) -> int:

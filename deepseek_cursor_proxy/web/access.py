@@ -79,7 +79,10 @@ class Gate:
     def admit(self, key: str, local: bool) -> None:
         if self._allowed:
             if not _is_among(key, self._allowed):
-                raise _refusal("This proxy accepts only the keys in its access_token setting. Use one as the API key.")
+                cure = (
+                    "Use one as the API key." if self._held_key else "Add your DeepSeek key to it, or set api_key too."
+                )
+                raise _refusal(f"This proxy accepts only the keys in its access_token setting. {cure}")
         elif local:
             return
         elif self._held_key:
@@ -89,7 +92,7 @@ class Gate:
         elif (owner := self._owner()) and not _is_among(key, [owner]):
             raise _refusal(
                 "This proxy's public URL belongs to another API key: the first one that DeepSeek answered through it."
-                " If you have changed your key, run `deepseek-cursor-proxy --reset-access` on the proxy's machine."
+                " If you have changed your key, run the proxy's command once with --reset-access."
             )
 
     def upstream_key(self, key: str, local: bool) -> str:

@@ -24,18 +24,18 @@ class Client:
     def __init__(self, sock: socket.socket, limits: Limits, stall_seconds: float) -> None:
         self.sock = sock
         self.is_busy = False  # Its request has been admitted and is not yet accounted for.
-        self.is_too_slow = False
+        self.is_too_slow = False  # It has missed a deadline, or was idle when we needed its place.
         self.waiting_since = time.monotonic()
         self.flight: Flight | None = None
         self._limits = limits
         self._stall_seconds = stall_seconds
         self._deadline: float | None = None
         self._lock = threading.Lock()  # For writing.
-        self._stream_head: bytes | None = None  # None: no stream. Empty: the 200 has been sent.
+        self._stream_head: bytes | None = None  # None without a stream; then its head; empty once that is sent.
         self._is_chunked = True
         self._written_at = 0.0
 
-    def allow(self, seconds: float | None) -> None:
+    def set_read_deadline(self, seconds: float | None) -> None:
         """Bound the read that comes next, as a whole: a socket's timeout lets a trickle go on for ever."""
         self._deadline = None if seconds is None else time.monotonic() + seconds
 

@@ -43,14 +43,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def handle_one_request(self) -> None:
         self.client.waiting_since = time.monotonic()
-        self.client.allow(self.service.limits.idle)
+        self.client.set_read_deadline(self.service.limits.idle)
         self.request.settimeout(self.service.limits.idle)
         self._has_unread_body = self._wants_continue = False
         self._common_headers: Mapping[str, str] = {}
         super().handle_one_request()
 
     def parse_request(self) -> bool:
-        self.client.allow(self.service.limits.request_head)
+        self.client.set_read_deadline(self.service.limits.request_head)
         return super().parse_request()
 
     def handle_expect_100(self) -> bool:
@@ -70,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
         """The accountant writes the log."""
 
     def serve(self) -> None:
-        self.client.allow(None)
+        self.client.set_read_deadline(None)
         self.request.settimeout(self.service.limits.stalled_client)
         self._has_unread_body = framing.has_body(self.headers)
         self._common_headers = rendering.CORS_HEADERS if self.service.settings.cors else {}
@@ -142,7 +142,7 @@ class Handler(BaseHTTPRequestHandler):
         length = framing.declared_length(self.headers, limit)
         if self._wants_continue:
             self.client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self.client.allow(self.service.limits.request_body)
+        self.client.set_read_deadline(self.service.limits.request_body)
         try:
             body = framing.read_body(self.rfile, length, limit)
         except (ProxyError, OSError) as error:
@@ -150,7 +150,7 @@ class Handler(BaseHTTPRequestHandler):
                 raise _too_slow() from None
             raise error if isinstance(error, ProxyError) else ClientLeft() from None
         finally:
-            self.client.allow(None)
+            self.client.set_read_deadline(None)
         self._has_unread_body = False
         return body
 
@@ -162,10 +162,14 @@ class Handler(BaseHTTPRequestHandler):
             chunking = {"Transfer-Encoding": "chunked"} if is_chunked else {}
             client.offer_stream(self._head(200, _STREAM_HEADERS | chunking), is_chunked)
         outcome.reply = reply = Reply()
-        view = (StreamView if question.stream else WholeView)(reply, question.style)
+        view = (
+            StreamView(reply, question.style, self._is_cursor())
+            if question.stream
+            else WholeView(reply, question.style)
+        )
         with client.flying() as flight, closing(relay(question, reply, view, flight)) as shown:
             for count, events in enumerate(shown):
-                if count == 0 and reply.envelope is not None:
+                if count == 0 and reply.envelope is not None:  # A failure yields once too, with nothing received.
                     self.service.gate.note_answered(key, local)
                 if events:
                     client.send_events(events.encode())
@@ -180,7 +184,7 @@ class Handler(BaseHTTPRequestHandler):
         try:
             if isinstance(error, ClientLeft):
                 raise error
-            self._send_failure(error, str(self.headers.get("User-Agent", "")).lower().startswith("cursor"))
+            self._send_failure(error, self._is_cursor())
         except ClientLeft:
             self.close_connection = True
 
@@ -202,6 +206,9 @@ class Handler(BaseHTTPRequestHandler):
         self.close_connection |= self._has_unread_body or self.service.is_stopping or self.client.is_too_slow
         connection = {"Connection": "close" if self.close_connection else "keep-alive"}
         return rendering.head(code, {**headers, **self._common_headers, **connection})
+
+    def _is_cursor(self) -> bool:
+        return str(self.headers.get("User-Agent", "")).lower().startswith("cursor")
 
     def _own_url(self) -> str:
         """The address at which this caller reached us."""

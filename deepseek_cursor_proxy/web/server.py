@@ -50,7 +50,7 @@ class Server(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
         if running := self._count_busy():
-            log.info("Waiting for %d running answers. Press Ctrl-C again to end them.", running)
+            log.info("Waiting for %d running answer(s). Press Ctrl-C again to end them.", running)
         self._wait_until_quiet(self.service.limits.shutdown_grace, is_impatient)
         for client in self.clients.copy().values():
             if flight := client.flight:

@@ -14,7 +14,7 @@ from deepseek_cursor_proxy.database import Database
 from deepseek_cursor_proxy.reasoning.store import Record, ReplyStore, storable
 
 from ..support.deepseek import Say
-from .contenders import Contender
+from .contenders import PEERS, Contender
 from .upstream import Upstream
 from .workload import REASONING_CHARS, Chat, prose
 
@@ -69,7 +69,7 @@ class Bench:
             if contender.name in RESTORERS and (count := restored_by(contender)) != rounds:
                 assert contender.name != "proxy", f"only {count} of {rounds} turns were restored"
                 print(f"{name} restored {count} of {rounds} turns in {mode} mode.")
-        repeats = 21 if rounds > 200 or self.peers else 201
+        repeats = 21 if rounds > 200 or contenders.keys() & PEERS else 201
         return in_turns(repeats, {name: lambda one=one: 1000 * one.ask(body) for name, one in contenders.items()})
 
     def requests(self):

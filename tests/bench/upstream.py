@@ -61,5 +61,7 @@ class Upstream:
                 )
                 for chunk in self._chunks:
                     writer.write(chunk)
-                    await (self._between or writer.drain)()
+                    await writer.drain()
+                    if self._between:
+                        await self._between()
                 writer.write(b"0\r\n\r\n")

@@ -3,12 +3,10 @@
 import time
 from functools import partial
 
-from ...chat.fields import as_text
-from ...chat.mirror import DETAILS, THINK
 from ...chat.presentation import ModelInfo, Parameter, Style
 from ...chat.request import ChatRequest
 from ...errors import BadRequest, SetupError
-from ...jsontext import JsonObject, encode, members
+from ...jsontext import JsonObject, as_text, encode, members
 from ...settings.schema import Settings
 from ...usage.outcome import Outcome
 from .. import Question
@@ -39,11 +37,10 @@ class CursorBackend:
         parameters, shows_thinking = self._parameters(name, request.cursor_params)
         model = {"id": name, "params": [{"id": id, "value": value} for id, value in parameters.items()]}
         outcome.note_body("upstream_request", encode({"model": model, "message": message}))
-        markup = DETAILS if self._settings.collapsible_reasoning else THINK
         style = Style(
             model=name,
             toolbox=request.toolbox,
-            mirror=markup if self._settings.display_reasoning and not request.wants_json else None,
+            mirror=None if request.wants_json else self._settings.mirror,
             is_legacy=False,
             thinking_as_metadata=shows_thinking,
             usage_chunk=request.wants_usage,  # Scripts written for cursorpipe read choices[0] of every chunk.

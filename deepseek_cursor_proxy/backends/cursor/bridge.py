@@ -15,11 +15,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from ... import processes
-from ...chat.fields import as_text
 from ...connections import Exchange, Pool
 from ...errors import SetupError, UpstreamError
 from ...flight import Flight
-from ...jsontext import JsonObject, encode, parse_object
+from ...jsontext import JsonObject, as_text, encode, parse_object
 from . import confinement, rpc
 
 log = logging.getLogger(__name__)

@@ -3,9 +3,8 @@
 import struct
 from collections.abc import Iterable, Iterator
 
-from ...chat.fields import as_text
 from ...errors import UpstreamError
-from ...jsontext import JsonObject, encode, member, parse_object
+from ...jsontext import JsonObject, as_text, encode, member, parse_object
 from ...limits import MAX_REPLY_SIZE
 
 _HEAD = struct.Struct(">BI")  # Flags and length.

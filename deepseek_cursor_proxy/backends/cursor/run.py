@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ...chat.fields import as_text
 from ...chat.reply import Delta
 from ...errors import ProxyError, UpstreamError
 from ...flight import Flight
-from ...jsontext import JsonObject, member, members
+from ...jsontext import JsonObject, as_text, member, members
 from .. import Batches
 from . import confinement, rpc
 from .bridge import Bridge

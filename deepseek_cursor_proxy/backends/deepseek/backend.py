@@ -3,7 +3,6 @@
 from functools import partial
 
 from ...chat import models, thinking
-from ...chat.mirror import DETAILS, THINK
 from ...chat.presentation import ModelInfo, Parameter, Style
 from ...chat.request import ChatRequest, Message, Thinking
 from ...chat.wire import can_carry, encode_message
@@ -37,7 +36,7 @@ class DeepSeekBackend:
         recorder = self._memory.restore(request, key, model_settings, bool(mode.enabled), outcome.tally)
         body = _request_body(request, model.name, mode)
         outcome.note_body("upstream_request", body)
-        ask = partial(self._transport.ask, body, key, request.stream, request.notes)
+        ask = partial(self._transport.ask, body, key, request.stream, outcome)
         return Question(ask, request.stream, self._style(request, model.name, mode), recorder)
 
     def models(self) -> list[ModelInfo]:
@@ -63,11 +62,10 @@ class DeepSeekBackend:
 
     def _style(self, request: ChatRequest, model: str, mode: Thinking) -> Style:
         settings = self._settings
-        markup = DETAILS if settings.collapsible_reasoning else THINK
         return Style(
             model=request.model or model,
             toolbox=request.toolbox,
-            mirror=markup if settings.display_reasoning and not request.wants_json else None,
+            mirror=None if request.wants_json else settings.mirror,
             is_legacy=request.is_legacy,
             thinking_as_metadata=bool(mode.enabled and (settings.thinking_level or request.cursor_params)),
             usage_chunk=True,  # Cursor's context meter reads it there, whether or not Cursor asked for it.
@@ -101,7 +99,7 @@ def _request_body(request: ChatRequest, model: str, mode: Thinking) -> bytearray
     sees_images = models.sees_images(model)
     images = [(message, image) for message in messages if message.parts for image in message.images]
     if unseen := sum(not (sees_images and can_carry(message, image)) for message, image in images):
-        request.notes.append(f"{unseen} images became a note, because {model} cannot see them")
+        request.notes.append(f"{unseen} image(s) became a note, because {model} cannot see them")
     # Stored turns are already JSON, so the array is joined here instead of by the encoder.
     items = [encode_message(message, sees_images) for message in messages]
     items[0] = encode(fields)[:-1] + b',"messages":[' + items[0]

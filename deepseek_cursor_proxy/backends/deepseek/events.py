@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...chat.fields import as_text
 from ...chat.reply import CallPiece, Delta
 from ...errors import UpstreamError
-from ...jsontext import parse
+from ...jsontext import as_text, parse
 from ...limits import MAX_LINE_BYTES, MAX_REPLY_SIZE
 from .failures import failure_in_reply
 
@@ -87,7 +86,9 @@ def _read_event(data: bytes, member: str) -> Delta | None:
             "DeepSeek's reply was cut short, or is not a chat completion. If this goes on, check base_url."
         ) from None
     if delta.finish in _BROKEN_FINISHES:
-        raise UpstreamError(f"DeepSeek broke off its answer ({delta.finish}). Send the message again.", status=503)
+        error = UpstreamError(f"DeepSeek broke off its answer ({delta.finish}). Send the message again.", status=503)
+        error.usage = delta.usage
+        raise error
     return delta if delta.reasoning or delta.text or delta.calls or delta.finish or delta.usage else None
 
 

@@ -6,17 +6,17 @@ from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from math import ceil
 
-from ...chat.fields import as_text
 from ...errors import UpstreamError
-from ...jsontext import JsonObject, parse_object
+from ...jsontext import JsonObject, as_text, parse_object
 
+_CORRECT_THE_MODEL = "Correct the model's name in your client (Cursor: Settings > Models), or in the `model` setting."
 _ADVICE_BY_WORDING = {
     "maximum context length": "Run /summarize or start a new chat. Restored reasoning counts towards the limit too.",
-    "supported api model names": "Correct the model's name in your client (in Cursor: Settings > Models).",
-    "model not exist": "Correct the model's name in your client (in Cursor: Settings > Models).",
+    "supported api model names": _CORRECT_THE_MODEL,
+    "model not exist": _CORRECT_THE_MODEL,
 }
 _ADVICE_BY_STATUS = {
-    401: "Check the DeepSeek API key; make one at https://platform.deepseek.com/api_keys.",
+    401: "Check the DeepSeek API key (the `api_key` setting, if set). Make one at https://platform.deepseek.com/api_keys.",
     402: "Top up the DeepSeek account at https://platform.deepseek.com/top_up.",
     404: "Check the proxy's base_url setting.",
 }

@@ -10,6 +10,7 @@ from ...connections import Pool
 from ...errors import ClientLeft, ProxyError, UpstreamError
 from ...flight import Flight
 from ...limits import Limits
+from ...usage.outcome import Outcome
 from .. import Batches
 from . import events, failures
 
@@ -22,9 +23,10 @@ class Transport:
         self._pool = Pool(base_url, timeout + 5)
         self._limits = limits
 
-    def ask(self, body: bytearray, key: str, stream: bool, notes: list[str], flight: Flight) -> Batches:
+    def ask(self, body: bytearray, key: str, stream: bool, outcome: Outcome, flight: Flight) -> Batches:
         deadline = time.monotonic() + self._limits.retry_budget
         backoff = self._limits.first_backoff
+        billed_attempts = 0  # An empty answer costs a whole prompt, so it is retried only once.
         while True:
             flight.note_attempt()
             with closing(self._attempt(body, key, stream, flight)) as batches:
@@ -34,9 +36,10 @@ class Transport:
                     flight.check()
                     jitter = 0.75 + os.urandom(1)[0] / 1024  # So that parallel agents do not return together.
                     wait = max(error.retry_after, backoff * jitter)
-                    if not error.transient or time.monotonic() + wait > deadline:
+                    billed_attempts += bool(error.usage)
+                    if not error.transient or billed_attempts > 1 or time.monotonic() + wait > deadline:
                         raise
-                    notes.append(f"retried after {error.status}")
+                    outcome.note_retry(error)
                 else:
                     body.clear()  # There is no retry from here on, and the answer may take minutes.
                     yield first
@@ -71,7 +74,9 @@ class Transport:
 
 
 def _first_output(batches: Iterable[list[Delta]]) -> list[Delta]:
+    error = UpstreamError("DeepSeek sent an empty answer. Send the message again.")
     for batch in batches:
         if any(delta.reasoning or delta.text or delta.calls or delta.finish not in ("", "stop") for delta in batch):
             return batch
-    raise UpstreamError("DeepSeek sent an empty answer. Send the message again.")
+        error.usage = batch[-1].usage or error.usage
+    raise error

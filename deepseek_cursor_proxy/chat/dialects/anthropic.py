@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...jsontext import JsonObject
+from ...jsontext import JsonObject, as_text
 from ..content import message_with
-from ..fields import as_text, objects
+from ..fields import objects
 from ..request import Message, Tool
 from . import plain
 

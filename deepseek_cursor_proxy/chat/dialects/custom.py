@@ -7,8 +7,8 @@ import json
 import re
 
 from ...errors import BadRequest
-from ...jsontext import JsonObject, parse_object, to_text
-from ..fields import as_text, optional
+from ...jsontext import JsonObject, as_text, parse_object, to_text
+from ..fields import optional
 from ..request import Call, Tool
 
 PARAMETER = "input"
@@ -19,6 +19,7 @@ _DECODABLE = re.compile(
     r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}(?:\\u[dD][c-fC-F][0-9a-fA-F]{2}|(?=[^\\]|\\[^u]|\\u.{4})))*"
 )
+_ESCAPES = r'(?:\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+'
 
 
 def is_custom(item: JsonObject) -> bool:
@@ -83,10 +84,13 @@ class Unwrapper:
         return str(json.loads(f'"{ready[0]}"', strict=False))
 
     def finish(self) -> str:
-        """What remains when the model did not keep to the schema. Nothing that it wrote is dropped."""
+        """The rest of the text, where the model did not keep to the schema or to JSON."""
         pending, self._pending = self._pending, ""
         if self._is_in_text:
-            return "" if pending.startswith('"') else re.sub(r'"\s*\}\s*\Z', "", pending)
+            if parse_object(f'{{"{PARAMETER}":"{pending}') and pending.startswith('"'):
+                return ""
+            # A bare quote or an unknown escape is part of the text.
+            return re.sub(_ESCAPES, lambda run: json.loads(f'"{run[0]}"'), re.sub(r'"\s*\}?\s*\Z', "", pending))
         value = parse_object(pending)
         text = next(iter(value.values())) if len(value) == 1 else value.get(PARAMETER)
         return text if isinstance(text, str) else pending

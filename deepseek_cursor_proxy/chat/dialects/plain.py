@@ -1,9 +1,9 @@
 """Plain Chat Completions, which Cursor sends for a name with neither `gpt-` nor `claude-` in it."""
 
 from ...errors import BadRequest
-from ...jsontext import JsonObject
+from ...jsontext import JsonObject, as_text
 from ..content import message_with
-from ..fields import as_text, objects, optional
+from ..fields import objects, optional
 from ..mirror import without_mirror
 from ..request import Call, Message, Tool
 from . import custom

@@ -1,8 +1,8 @@
 """A Responses API body on the chat route, which Cursor sends for GPT-5 names."""
 
-from ...jsontext import JsonObject, members
+from ...jsontext import JsonObject, as_text, members
 from ..content import message_with
-from ..fields import as_text, optional
+from ..fields import optional
 from ..request import Call, Message
 from . import custom
 
@@ -55,7 +55,7 @@ def add_item(item: JsonObject, messages: list[Message]) -> None:
         reasoning = "".join(as_text(part.get("text")) for part in members(item, "content"))
         if reasoning.strip():
             messages.append(Message("assistant", reasoning=reasoning))
-    else:
+    elif kind != "item_reference":  # That is only an id on OpenAI's servers.
         messages.append(message_with("user", item))
 
 

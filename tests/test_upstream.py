@@ -2,11 +2,12 @@
 
 import json
 import time
+from unittest import mock
 
 from deepseek_cursor_proxy.backends.deepseek.events import read_stream
 from deepseek_cursor_proxy.limits import MAX_LINE_BYTES
 
-from .support.client import CURSOR, KEY, Answer, assistant, chat_body, user
+from .support.client import CURSOR, KEY, assistant, chat_body, user
 from .support.deepseek import USAGE, Gate, Say, Silence, call, cut, end_early, error, event, raw_stream, refuse
 from .support.harness import ProxyTest
 from .support.loopback import free_port
@@ -193,17 +194,10 @@ class BrokenStreams(ProxyTest):
         self.assertEqual((answer.finish, answer.is_done), ("stop", True))
         self.assertEqual(self.restored(user(), assistant("Whole."), user()), ["R"])
 
+    @mock.patch("deepseek_cursor_proxy.chat.reply.MAX_REPLY_SIZE", 10)
     def test_an_endless_reply(self):
-        def endless(handler, request):
-            handler.begin_stream()
-            for _ in range(40):
-                handler.chunk(event({"content": "x" * 2**20}))
-
-        self.deepseek.will(endless)
-        connection = self.client.open("POST", "/v1/chat/completions", chat_body([user()]))
-        self.addCleanup(connection.close)
-        response = connection.getresponse()
-        self.assertIn("32 MiB", Answer(response, response.read()[-300:]).error["message"])
+        self.deepseek.will(Say("Half a thought.", "x"))
+        self.assertBroken(self.chat(), "The reply grew past")
 
     def test_stop_closes_a_silent_upstream(self):
         for stream in (True, False):

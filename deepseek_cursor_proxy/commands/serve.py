@@ -2,8 +2,8 @@
 
 import signal
 import sys
-import time
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from .. import __version__
 from ..chat.models import MODELS
@@ -16,25 +16,30 @@ from ..terminal import say
 def serve(settings: Settings) -> int:
     limits = Limits()
     _allow_descriptors(limits.connections)
-    signals = _count_signals()
+    signals = _catch_signals()
     proxy = Proxy(settings, limits)
     try:
         _print_instructions(settings, proxy)
         if settings.tunnel != "none":
             proxy.open_tunnel(_announce)
-        while not signals:
-            time.sleep(0.1)  # Windows delivers Ctrl-C to a sleep, but not to a wait on a lock.
+        _wait_for(signals)
     finally:
-        proxy.close(is_impatient=lambda: len(signals) > 1)
+        proxy.close(is_impatient=lambda: not signals.empty())
     return 0
 
 
-def _count_signals() -> list[int]:
-    signals: list[int] = []
+def _wait_for(signals: SimpleQueue[int]) -> int:
+    while True:
+        with suppress(Empty):
+            return signals.get(timeout=0.2)  # Windows delivers Ctrl-C only between two waits.
+
+
+def _catch_signals() -> SimpleQueue[int]:
+    signals: SimpleQueue[int] = SimpleQueue()
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
         if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup ignores it.
-            signal.signal(number, lambda received, frame: signals.append(received))
+            signal.signal(number, lambda received, frame: signals.put(received))
     return signals
 
 

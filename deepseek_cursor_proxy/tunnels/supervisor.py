@@ -21,7 +21,7 @@ AGENTS: dict[str, Agent] = {"ngrok": Ngrok(), "cloudflared": Cloudflared()}
 
 _START_SECONDS = 15
 _API_PATIENCE_SECONDS = 2  # After that, the URL in the log will do: `web_addr: false` turns the API off.
-_MAX_BACKOFF_SECONDS = 60
+_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 60
 
 
 class Target(NamedTuple):
@@ -52,7 +52,7 @@ class Tunnel:
 
     def _supervise(self) -> None:
         orphans.stop_orphans(self._target.store, AGENTS)
-        name, backoff = self._agent.name, 0.5
+        name, backoff = self._agent.name, _FIRST_BACKOFF_SECONDS
         while not self._stopping.is_set():
             started_at = time.monotonic()
             report = self._run_agent()
@@ -62,7 +62,7 @@ class Tunnel:
                 return self._fail("failed", f"{report.problem} Then restart the proxy; until then it serves locally.")
             self._fail("restarting", f"{name} has stopped, and will be started again. {report.problem}".strip())
             if time.monotonic() - started_at > _MAX_BACKOFF_SECONDS:
-                backoff = 0.5
+                backoff = _FIRST_BACKOFF_SECONDS
             self._stopping.wait(backoff)
             backoff = min(backoff * 2, _MAX_BACKOFF_SECONDS)
 
@@ -106,7 +106,7 @@ class Tunnel:
         """Return when the agent has ended or is beyond help, or the proxy is stopping."""
         started_at, connected_at = time.monotonic(), None
         url = logged_url = ""
-        while reader.is_alive() and not report.is_fatal and not self._stopping.wait(0.5 if url else 0.05):
+        while reader.is_alive() and not report.is_fatal and not self._stopping.wait(0.2 if url else 0.05):
             if url and report.url == logged_url:
                 continue
             now, logged_url = time.monotonic(), report.url

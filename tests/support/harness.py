@@ -101,8 +101,8 @@ class Running(Client):
         self.wait()
 
     def wait(self):
-        status = self.process.wait(40)
-        self._reader.join()
+        self._reader.join(40)
+        status = self.process.wait(5)
         self.process.stdout.close()
         return status
 
@@ -120,7 +120,7 @@ class ProxyTest(unittest.TestCase):
     """Gives each test an empty home and a fake DeepSeek. `self.client` starts a proxy when first used."""
 
     maxDiff = None
-    command = COMMAND
+    command = (sys.executable, "-S", *COMMAND[1:])  # No installed package can help it, and it starts sooner.
 
     def setUp(self):
         folder = tempfile.TemporaryDirectory()

@@ -1,11 +1,11 @@
 """Messages as DeepSeek reads them. The store keeps turns in this form too."""
 
 import json
-from functools import lru_cache
 
-from ..jsontext import JsonObject, encode, encode_text
+from ..jsontext import JsonObject, encode
 from .content import PART_SEPARATOR
 from .request import Call, Image, Message
+from .results import ResultEncoder
 
 IMAGE_NOTE = "[An image was attached here, but this model cannot see it.]"
 
@@ -15,7 +15,7 @@ _IMAGE_STARTS = (
     *(f"data:image/{kind};base64," for kind in ("png", "jpeg", "jpg", "gif", "webp")),
 )
 _MAX_LINK_CHARS = 8192
-_CACHEABLE_CHARS = 16_000
+_RESULTS = ResultEncoder(budget=24_000_000)  # Room for two chats of a million tokens each.
 
 
 def can_carry(message: Message, image: Image) -> bool:
@@ -31,8 +31,7 @@ def encode_message(message: Message, sees_images: bool = False) -> bytes:
     if message.encoded:
         return message.encoded
     if message.role == "tool" and not message.parts:
-        is_short = len(message.text) < _CACHEABLE_CHARS
-        return (_encode_result if is_short else _encode_result.__wrapped__)(message.text, message.call_id)
+        return _RESULTS.encode(message.text, message.call_id)
     content = _content_with_images(message, sees_images) if message.parts else message.text
     item: JsonObject = {"role": message.role, "content": content}
     if message.role == "tool":
@@ -46,12 +45,6 @@ def encode_message(message: Message, sees_images: bool = False) -> bytes:
     if message.is_prefix:
         item["prefix"] = True
     return encode(item)
-
-
-@lru_cache(maxsize=512)
-def _encode_result(text: str, call_id: str) -> bytes:
-    """Results are most of an agent's chat, and each returns with every later step."""
-    return b'{"role":"tool","content":%b,"tool_call_id":%b}' % (encode_text(text), encode_text(call_id))
 
 
 def call_json(call: Call) -> JsonObject:

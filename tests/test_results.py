@@ -11,8 +11,9 @@ from deepseek_cursor_proxy.chat.wire import encode_message
 
 class Results(unittest.TestCase):
     def test_each_result_keeps_its_own_text_and_id(self):
-        encoder = ResultEncoder(budget=1500)
-        for text, call_id in [("a", "call_0"), ('思"\n', "call_0"), ("a", "call_1"), ("b" * 2000, "call_0")] * 3:
+        encoder = ResultEncoder(budget=6000)
+        results = [("a" * 300, "call_0"), ('思"\n' * 100, "call_0"), ("a" * 300, "call_1"), ("", "call_0")]
+        for text, call_id in [*results, *results, ("b" * 9000, "call_0"), *results]:
             expected = {"role": "tool", "content": text, "tool_call_id": call_id}
             self.assertEqual(json.loads(encoder.encode(text, call_id)), expected)
 
@@ -23,11 +24,11 @@ class Results(unittest.TestCase):
         self.assertEqual(sum(before is after for before, after in zip(second, third, strict=True)), len(chat))
 
     def test_memory_stays_within_the_budget(self):
-        for filler in ("", "x" * 4000, "😀" * 4000):
+        for filler in ("x" * 300, "x" * 4000, "😀" * 4000):
             encoder = ResultEncoder(budget=300_000)
             tracemalloc.start()
             try:
-                for number in range(500 if filler else 5000):
+                for number in range(1000):
                     encoder.encode(f"{filler}{number}", f"call_{number}")
                 _, peak = tracemalloc.get_traced_memory()
             finally:

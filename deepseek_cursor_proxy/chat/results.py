@@ -4,6 +4,7 @@ import sys
 
 from ..jsontext import encode_text
 
+_WORTH_KEEPING = 256  # Characters. A shorter result costs little more to encode than to look up.
 _ENTRY_BYTES = 200  # The key's tuple, the dict's slot and the header of the bytes.
 
 
@@ -19,8 +20,12 @@ class ResultEncoder:
         if known := self._known.get((text, call_id)):
             return known
         encoded = b'{"role":"tool","content":%b,"tool_call_id":%b}' % (encode_text(text), encode_text(call_id))
+        if len(text) >= _WORTH_KEEPING:
+            self._keep(text, call_id, encoded)
+        return encoded
+
+    def _keep(self, text: str, call_id: str, encoded: bytes) -> None:
         self._known[text, call_id] = encoded
         self._spent += sys.getsizeof(text) + sys.getsizeof(call_id) + len(encoded) + _ENTRY_BYTES
         if self._spent > self._budget:  # Old chats go, and a live one pays for one more encoding.
             self._known, self._spent = {}, 0
-        return encoded

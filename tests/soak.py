@@ -15,6 +15,7 @@ from collections import Counter
 from http.client import HTTPException
 from itertools import count
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from .support.client import Client, assistant, chat_body, result, system, user
 from .support.deepseek import FakeDeepSeek, Say, Silence, call, cut, end_early, refuse
@@ -24,6 +25,7 @@ from .support.procfs import Usage
 
 TURNS_A_CHAT = 12
 STALL_SECONDS = 4  # The proxy's request_timeout.
+POOL_SIZE = 16
 ALLOWED_GROWTH = {"threads": 0, "descriptors": 0, "megabytes": 8}  # SQLite's page cache may still be filling.
 EXPECTED = ("finished", "restored", "cut", "stall", "503", "hang-up", "kill -9", "failed clearly")
 
@@ -130,7 +132,16 @@ class Soak:
     def resources_at_rest(self):
         time.sleep(2)
         usage = Usage(self.proxy.process.pid)
-        return {name: round(getattr(usage, name)()) for name in ALLOWED_GROWTH}
+        # The pool keeps a varying number of idle connections, so it has a bound of its own.
+        pooled = usage.connections_to(urlsplit(self.deepseek.url).port)
+        if pooled > POOL_SIZE:
+            self.faults.append(f"{pooled} upstream connections stay open")
+        return {
+            "threads": usage.threads(),
+            "descriptors": usage.descriptors() - pooled,
+            "pooled": pooled,
+            "megabytes": round(usage.megabytes()),
+        }
 
 
 def main():

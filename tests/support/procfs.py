@@ -22,5 +22,11 @@ class Usage:
     def descriptors(self):
         return len(os.listdir(self._folder / "fd"))
 
+    def connections_to(self, port):
+        """How many of its descriptors are IPv4 sockets whose other end is, or was, on this port."""
+        rows = [line.split() for line in (self._folder / "net/tcp").read_text().splitlines()[1:]]
+        sockets = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(f":{port:04X}")}
+        return sum(os.readlink(link) in sockets for link in (self._folder / "fd").iterdir())
+
     def _status(self, name):
         return int(re.search(rf"{name}:\s+(\d+)", (self._folder / "status").read_text())[1])

@@ -69,7 +69,8 @@ class Bench:
             if contender.name in RESTORERS and (count := restored_by(contender)) != rounds:
                 assert contender.name != "proxy", f"only {count} of {rounds} turns were restored"
                 print(f"{name} restored {count} of {rounds} turns in {mode} mode.")
-        repeats = 21 if rounds > 200 or contenders.keys() & PEERS else 201
+        is_slow = rounds > (20 if contenders.keys() & PEERS else 200)
+        repeats = 21 if is_slow else 201
         return in_turns(repeats, {name: lambda one=one: 1000 * one.ask(body) for name, one in contenders.items()})
 
     def requests(self):

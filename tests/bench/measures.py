@@ -19,6 +19,7 @@ from .upstream import Upstream
 from .workload import REASONING_CHARS, Chat, prose
 
 SHORT_REPLY = Say("That was the last file.", "Done.")
+REQUESTS = 201  # With a few dozen, a change in the machine's speed can reach one median and miss the other.
 PEER_ROUNDS = 200  # A peer would need hours to reach 2,000.
 STREAM_ROUNDS = 5  # With 20, the floor alone needs more than 64 MB to hold 200 requests.
 RESTORERS = ("proxy", "deepseek-bridge")
@@ -32,12 +33,13 @@ class Row(NamedTuple):
     baseline: str | None = "floor"  # The limit is a multiple of this value, or stands by itself.
 
 
-def in_turns(repeats, trials):
-    """The median of each trial's results."""
+def in_turns(repeats, trials, slow=()):
+    """The median of each trial's results. A slow one joins every tenth turn."""
     results = {name: [] for name in trials}
     for repeat in range(repeats):
         for name in sorted(trials, reverse=repeat % 2 == 1):
-            results[name].append(trials[name]())
+            if name not in slow or repeat % 10 == 0:
+                results[name].append(trials[name]())
     return {name: median(values) for name, values in results.items()}
 
 
@@ -69,9 +71,8 @@ class Bench:
             if contender.name in RESTORERS and (count := restored_by(contender)) != rounds:
                 assert contender.name != "proxy", f"only {count} of {rounds} turns were restored"
                 print(f"{name} restored {count} of {rounds} turns in {mode} mode.")
-        is_slow = rounds > (20 if contenders.keys() & PEERS else 200)
-        repeats = 21 if is_slow else 201
-        return in_turns(repeats, {name: lambda one=one: 1000 * one.ask(body) for name, one in contenders.items()})
+        trials = {name: lambda one=one: 1000 * one.ask(body) for name, one in contenders.items()}
+        return in_turns(REQUESTS, trials, slow=PEERS)
 
     def requests(self):
         with self.running(*self.names) as running:

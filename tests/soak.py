@@ -15,7 +15,6 @@ from collections import Counter
 from http.client import HTTPException
 from itertools import count
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from .support.client import Client, assistant, chat_body, result, system, user
 from .support.deepseek import FakeDeepSeek, Say, Silence, call, cut, end_early, refuse
@@ -133,7 +132,7 @@ class Soak:
         time.sleep(2)
         usage = Usage(self.proxy.process.pid)
         # The pool keeps a varying number of idle connections, so it has a bound of its own.
-        pooled = usage.connections_to(urlsplit(self.deepseek.url).port)
+        pooled = usage.connections_to(self.deepseek.port)
         if pooled > POOL_SIZE:
             self.faults.append(f"{pooled} upstream connections stay open")
         return {

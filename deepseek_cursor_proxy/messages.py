@@ -9,6 +9,7 @@ Types of which a request makes hundreds are named tuples, which are quicker to b
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from io import StringIO
 from typing import NamedTuple
 
 from .errors import UpstreamError
@@ -251,19 +252,15 @@ class Reply:
         self.thinking_ms = 0
         self.size = 0  # In characters.
         self.discarded_size = 0  # How much of that came from the attempts before the last one.
-        self._reasoning: list[str] = []
-        self._text: list[str] = []
+        self._reasoning = StringIO()
+        self._text = StringIO()
         self._calls: list[list[CallPiece]] = []
 
     def add(self, delta: Delta) -> None:
         reasoning, text, calls, finish, usage, envelope, logprobs, extras, thinking_ms, note, discarded_usage = delta
         if not self.has_started and delta.has_output:
             self.has_started, self.envelope = True, envelope or {}
-        if reasoning:
-            self._reasoning.append(reasoning)
-        if text:
-            self._text.append(text)
-        self.size += len(reasoning) + len(text)
+        self.size += self._reasoning.write(reasoning) + self._text.write(text)
         for piece in calls:
             if piece.position == len(self._calls):
                 self._calls.append([piece])
@@ -294,15 +291,14 @@ class Reply:
     def turn(self) -> Message:
         """The reply as far as it has come."""
         calls = tuple(
-            Call(pieces[0].id, "".join(p.name for p in pieces), _joined([p.arguments for p in pieces]))
+            Call(pieces[0].id, "".join(p.name for p in pieces), _fused("".join(p.arguments for p in pieces)))
             for pieces in self._calls
         )
-        return Message("assistant", _joined(self._text), calls, reasoning=_joined(self._reasoning))
+        return Message("assistant", _fused(self._text.getvalue()), calls, reasoning=_fused(self._reasoning.getvalue()))
 
 
-def _joined(pieces: list[str]) -> str:
-    """Join deltas. The trip through UTF-16 fuses an emoji that was cut between two of them."""
-    text = "".join(pieces)
+def _fused(text: str) -> str:
+    """The trip through UTF-16 fuses an emoji that was cut between two deltas."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

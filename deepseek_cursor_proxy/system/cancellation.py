@@ -17,6 +17,7 @@ from typing import Any
 from ..errors import ProxyError
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # The default one opens a descriptor.
+_BUFFER_BYTES = 2048  # Each stream holds two. It fits a head or a few events, and a body is read past it.
 
 
 class Cancellation:
@@ -94,7 +95,7 @@ class CheckedSocket(io.RawIOBase):
             sent += self._when_ready(self._sock.send, memoryview(data)[sent:], selectors.EVENT_WRITE)
 
     def makefile(self, mode: str = "rb") -> io.BufferedReader:
-        return io.BufferedReader(self)
+        return io.BufferedReader(self, _BUFFER_BYTES)
 
     def _when_ready(self, transfer: Callable[[Any], int], data: Any, event: int) -> int:
         while True:

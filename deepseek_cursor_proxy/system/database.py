@@ -178,7 +178,6 @@ class Database:
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = NORMAL")  # A commit then survives kill -9 without an fsync.
         connection.execute("PRAGMA foreign_keys = ON")
-        connection.execute("PRAGMA cache_size = -8000")  # 8,000 KiB hold the replies of a very long chat.
         if version < len(MIGRATIONS):
             _in_transaction(connection, _migrate)
             return

@@ -13,6 +13,7 @@ Flash writes `calls` for `tool_calls`, and a space after the last bar. In a leak
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from io import StringIO
 
 from ...errors import ProxyError
 from ...messages import CallPiece, Delta
@@ -76,7 +77,7 @@ class _Text:
     def __init__(self, holds: bool) -> None:
         self.held: list[str] = []
         self._holds = holds
-        self._passed: list[str] = []
+        self._passed = StringIO()
         self._recent = ""  # The end of what is held.
 
     def add(self, piece: str) -> str:
@@ -91,15 +92,15 @@ class _Text:
             start = _start_of_possible_block(text)
             piece, rest = text[:start], text[start:]
             self.held, self._recent = [rest] if rest else [], rest[-_LONGEST_TAG:]
-        self._passed.append(piece)
+        self._passed.write(piece)
         return piece
 
     def passed(self) -> str:
-        return "".join(self._passed)
+        return self._passed.getvalue()
 
     def release(self) -> str:
         text, self.held, self._recent = "".join(self.held), [], ""
-        self._passed.append(text)
+        self._passed.write(text)
         return text
 
     def take_calls(self, offered: Collection[str]) -> tuple[CallPiece, ...]:

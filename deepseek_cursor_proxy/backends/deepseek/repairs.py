@@ -106,15 +106,13 @@ def after_refusal(plan: Plan, error: UpstreamError) -> Retry | None:
 
 def until_a_loop(deltas: Iterable[Delta]) -> Iterator[Delta]:
     """Pass deltas on, but end the reply with an error once its reasoning only repeats itself."""
-    pieces: list[str] = []
-    unchecked = 0
+    recent = unchecked = ""
     for delta in deltas:
         yield delta
-        pieces.append(delta.reasoning)
-        unchecked += len(delta.reasoning)
-        if unchecked >= _LOOP_CHECK_INTERVAL and not delta.finish:
-            pieces, unchecked = ["".join(pieces)[-max(_LOOP_LENGTHS) :]], 0
-            if _loop_period(pieces[0]):
+        unchecked += delta.reasoning
+        if len(unchecked) >= _LOOP_CHECK_INTERVAL and not delta.finish:
+            recent, unchecked = (recent + unchecked)[-max(_LOOP_LENGTHS) :], ""
+            if _loop_period(recent):
                 message = (
                     "The model's thinking kept repeating one passage, so the proxy stopped it. Send the message"
                     " again, in other words or with a lower effort. The repeats will not be sent back to the model."

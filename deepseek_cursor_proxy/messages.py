@@ -8,7 +8,7 @@ Types of which a request makes hundreds are named tuples, which are quicker to b
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import StringIO
 from typing import NamedTuple
 
@@ -112,6 +112,10 @@ class ModelName(NamedTuple):
     is_plain: bool = False  # The suffix `:plain` turns the mirror off.
     is_alias: bool = False
 
+    def served_by(self, model: "ModelName") -> "ModelName":
+        """Another model in place of this name. The suffixes of both count, and this name's come first."""
+        return model._replace(thinking=self.thinking.over(model.thinking), is_plain=self.is_plain or model.is_plain)
+
 
 class DroppedParameter(NamedTuple):
     """A parameter that a client adds by itself, and that the provider should not get."""
@@ -160,6 +164,9 @@ class ChatRequest:
     parameters: JsonObject  # All other fields, checked.
     session_id: str
     notes: tuple[str, ...]  # What was changed on the way in, for the log.
+
+    def with_model(self, model: ModelName) -> "ChatRequest":
+        return replace(self, model=model, mirror="" if model.is_plain else self.mirror)
 
 
 @dataclass(frozen=True)

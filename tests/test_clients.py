@@ -22,6 +22,11 @@ class Mirror(ProxyTest):
         for name in ("curl/8.5.0", "OpenAI/Python 2.20.0", "my-opencode/1", ""):
             self.assertEqual(self.chat(headers=agent(name)).text, MIRRORED, name)
 
+    def test_the_suffix_plain_in_the_model_setting_holds_for_the_names_that_it_serves(self):
+        self.start(model="deepseek-flash:plain")
+        self.assertEqual([self.chat(model=name).text for name in ("gpt-4o", "")], ["Done."] * 2)
+        self.assertEqual(self.chat(model="deepseek-v4-pro").text, MIRRORED)
+
     def test_the_suffix_plain_turns_it_off_alone_or_beside_an_effort(self):
         for suffix, effort in ((":plain", "high"), (":max:plain", "max"), (":PLAIN:low", "low")):
             answer = self.chat(model=f"deepseek-v4-pro{suffix}", headers=CURSOR)

@@ -123,6 +123,13 @@ class OnAFakeBridge(CursorContract, ProxyTest):
         self.assertRegex(mirrored.text, "(?s)^<think>.*plus 51.*391$")
         self.assertEqual(self.run_in_session(user(), mirrored.turn, user("Go on.")).earlier_runs, 1)
 
+    def test_the_suffix_plain_holds_in_the_model_setting_and_in_a_session(self):
+        self.start_own(model="gpt-5.5:low:plain", display_reasoning=True)
+        self.assertEqual(self.ask(model=...).text, "391")
+        self.ask_in_session(user(), model="composer-2.5:plain")
+        answer = self.ask_in_session(user("Go on."), model=..., reasoning_effort="high")
+        self.assertEqual((answer.text, "plus 51" in answer.reasoning), ("391", True))
+
     def test_the_log_says_when_a_model_has_no_parameter_for_the_level(self):
         self.ask(reasoning_effort="high")
         self.assertLogged("composer-2.5 lists no parameter for thinking")

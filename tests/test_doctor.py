@@ -117,6 +117,10 @@ class Findings(DoctorTest):
         self.deepseek.has_money = False
         self.assertRegex(self.doctor(), r"FAIL +Balance .*Top up")
 
+    def test_a_retired_name_is_checked_as_the_model_that_serves_it(self):
+        self.will_call_the_tool()
+        self.assertRegex(self.doctor(model="deepseek-reasoner"), r"ok +Model +deepseek-flash is offered")
+
     def test_a_wrong_model(self):
         self.assertRegex(self.doctor(model="deepseek-v4.1"), r"FAIL +Model .*Use one of: deepseek-flash")
 

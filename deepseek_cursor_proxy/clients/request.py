@@ -110,10 +110,10 @@ def read_model_name(asked: str, aliases: Mapping[str, str]) -> ModelName:
         else:
             break
         name = base.strip()
+    model = ModelName(name, thinking, is_plain)
     if name.lower() not in aliases:
-        return ModelName(name, thinking, is_plain)
-    target = read_model_name(aliases[name.lower()], {})
-    return ModelName(target.name, thinking.over(target.thinking), is_plain or target.is_plain, is_alias=True)
+        return model
+    return model.served_by(read_model_name(aliases[name.lower()], {}))._replace(is_alias=True)
 
 
 def read_cursor_params(body: JsonObject) -> dict[str, str]:

@@ -7,7 +7,7 @@ from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
 from ..backends.deepseek.backend import default_model
-from ..backends.deepseek.providers import ALIASES, provider_for
+from ..backends.deepseek.providers import CURRENT_NAMES, provider_for
 from ..backends.deepseek.refusals import refusal
 from ..backends.deepseek.transport import listed_models, request_headers
 from ..settings import values
@@ -109,9 +109,9 @@ def balance(settings: Settings, key: str) -> str:
 
 
 def model(settings: Settings, key: str) -> str:
-    name, _ = default_model(settings)
+    name = default_model(settings).name
     offered = listed_models(_ask_provider(settings, settings.base_url, "/models", key, allowed=(404,)))
-    spellings = (name, ALIASES.get(name, name), f"{name}:latest", name.partition(":")[0])
+    spellings = (name, CURRENT_NAMES.get(name, name), f"{name}:latest", name.partition(":")[0])
     if not offered or (name.startswith("ep-") and name not in offered):  # An endpoint id is in no list.
         return f"{provider_for(settings).title} does not list {name}, so only a chat can show that it works"
     deepseeks_first = sorted(offered, key=lambda id: "deepseek" not in id.lower())

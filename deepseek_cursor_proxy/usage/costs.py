@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..backends.deepseek.providers import ALIASES, RETIRED_NAMES
+from ..backends.deepseek.providers import CURRENT_NAMES
 from ..errors import ClientLeft, SettingsError, UpstreamError
 from ..messages import Message, UpstreamRequest
 from ..system.jsontext import JsonObject, member, parse, to_text, utf8
@@ -18,7 +18,6 @@ from .outcome import Outcome
 
 CACHE_STEP = 128  # DeepSeek's context cache hits in whole steps of this many tokens.
 _TOKENS_A_CHARACTER = 0.3  # This suits English and code. A Chinese character takes about twice as much.
-_CURRENT_NAMES = ALIASES | dict.fromkeys(RETIRED_NAMES, "deepseek-flash")
 
 
 class Tokens(NamedTuple):
@@ -143,7 +142,7 @@ class Prices:
 
     def _rates(self, model: str) -> JsonObject | None:
         models: dict[str, JsonObject] = self._table["models"]
-        return models.get(model) or models.get(_CURRENT_NAMES.get(model, model))
+        return models.get(model) or models.get(CURRENT_NAMES.get(model, model))
 
 
 def _read(path: Path, built_in: JsonObject) -> JsonObject:

@@ -56,7 +56,7 @@ class CursorBackend:
         model = _named(request.model, self._default_model)
         parameters, thinking, notes = self._select(model, request.cursor_params, request.thinking)
         return Plan(
-            replace(request, model=model),
+            request.with_model(model),
             model.name,
             thinking,
             request.messages,
@@ -142,14 +142,14 @@ class CursorBackend:
 
 
 def _named(model: ModelName, default: ModelName) -> ModelName:
-    return model if model.name else default._replace(thinking=model.thinking.over(default.thinking))
+    return model if model.name else model.served_by(default)
 
 
 def _continuing(session: Session, request: ChatRequest) -> ChatRequest:
     """A session keeps its model and `cursor_params`, but a level that this request gives replaces the kept one."""
     kept_model, kept_params = session.model, session.cursor_params
     if request.model.thinking.over(request.thinking).enabled is not None:
-        kept_model = ModelName(kept_model.name)
+        kept_model = kept_model._replace(thinking=Thinking())
         kept_params = {name: value for name, value in kept_params.items() if name not in levels.THINKING_PARAMETERS}
     model = _named(request.model, kept_model)
     is_same_model = model.name == kept_model.name  # Another model lists other parameters.

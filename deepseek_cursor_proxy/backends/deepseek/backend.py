@@ -5,13 +5,23 @@ import re
 from ...clients.request import read_model_name
 from ...errors import BadRequest, SettingsError
 from ...limits import Limits
-from ...messages import EFFORTS, ChatRequest, Message, ModelInfo, ModelParameter, Plan, Thinking, UpstreamRequest
+from ...messages import (
+    EFFORTS,
+    ChatRequest,
+    Message,
+    ModelInfo,
+    ModelName,
+    ModelParameter,
+    Plan,
+    Thinking,
+    UpstreamRequest,
+)
 from ...settings.schema import DECLARATIONS, Settings
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject
 from .. import Deltas
-from .providers import ALIASES, DEEPSEEK, RETIRED_NAMES, Provider, known_provider, provider_for
-from .repairs import repaired
+from .providers import ALIASES, DEEPSEEK, Provider, known_provider, provider_for
+from .repairs import repaired, without_retired_name
 from .request import build_request, with_tools
 from .transport import Transport
 
@@ -37,18 +47,15 @@ class DeepSeekBackend:
         self._refuses_retired_names = known_provider(settings) is DEEPSEEK
 
     def choose(self, request: ChatRequest) -> Plan:
-        model, from_name, notes = self._choose_model(request)
-        asked = from_name.over(_from_cursor_params(request)).over(request.thinking)
-        if self._refuses_retired_names and model.lower() in RETIRED_NAMES:
-            notes.append(f"DeepSeek has retired the name {model}, so it means deepseek-flash")
-            model, asked = "deepseek-flash", asked.over(RETIRED_NAMES[model.lower()])
+        model, notes = self._choose_model(request)
+        asked = model.thinking.over(_from_cursor_params(request)).over(request.thinking)
         thinking = asked.over(self._default_thinking)
         if thinking.enabled and request.tool_choice == "required":
             notes.append("thinking is off for this request, because DeepSeek refuses it with a forced tool_choice")
             thinking = Thinking(enabled=False)
         plan = Plan(
-            request,
-            model,
+            request.with_model(model),
+            model.name,
             thinking._replace(effort=EFFORTS.get(thinking.effort or "")),
             request.messages,
             request.parameters,
@@ -59,6 +66,8 @@ class DeepSeekBackend:
             empty_reasoning=self._empty_reasoning,
             notes=tuple(notes),
         )
+        if self._refuses_retired_names:
+            plan = without_retired_name(plan)
         return with_tools(plan, self._provider)
 
     def build(self, plan: Plan, messages: tuple[Message, ...]) -> UpstreamRequest:
@@ -88,32 +97,24 @@ class DeepSeekBackend:
     def close(self) -> None:
         self._transport.close()
 
-    def _choose_model(self, request: ChatRequest) -> tuple[str, Thinking, list[str]]:
-        """The name for upstream, what the name says about thinking, and notes for the log."""
-        settings, asked = self._settings, request.model
-        name, decoration = _undecorated(asked.name, self._provider)
-        thinking = asked.thinking.over(decoration)
-        is_served = re.search(self._provider.own_names, name, re.IGNORECASE)
-        if name and (is_served or asked.is_alias or settings.allow_model_passthrough):
-            return name, thinking, []
-        default, default_thinking = self._default_model
-        notes = (
-            [f"{request.asked_model} is not one of {self._provider.title}'s models, so it means {default}"]
-            if name
-            else []
-        )
-        return default, thinking.over(default_thinking), notes
+    def _choose_model(self, request: ChatRequest) -> tuple[ModelName, list[str]]:
+        """The model that serves the request, and notes for the log."""
+        asked, default = _undecorated(request.model, self._provider), self._default_model
+        if not asked.name:
+            return asked.served_by(default), []
+        is_served = re.search(self._provider.own_names, asked.name, re.IGNORECASE)
+        if is_served or asked.is_alias or self._settings.allow_model_passthrough:
+            return asked, []
+        note = f"{request.asked_model} is not one of {self._provider.title}'s models, so it means {default.name}"
+        return asked.served_by(default), [note]
 
 
-def default_model(settings: Settings) -> tuple[str, Thinking]:
-    """The model for a request that names none of the provider's, and what its name says about thinking."""
-    provider = provider_for(settings)
-    model = read_model_name(model_names(settings)[0], settings.model_aliases)
+def default_model(settings: Settings) -> ModelName:
+    """The model for a request that names none of the provider's."""
     try:
-        name, decoration = _undecorated(model.name, provider)
+        return _undecorated(read_model_name(model_names(settings)[0], settings.model_aliases), provider_for(settings))
     except BadRequest as error:
         raise SettingsError(error.message) from None
-    return name, model.thinking.over(decoration)
 
 
 def model_names(settings: Settings) -> list[str]:
@@ -123,19 +124,19 @@ def model_names(settings: Settings) -> list[str]:
     return list(dict.fromkeys((*chosen, *offered, *settings.model_aliases)))
 
 
-def _undecorated(name: str, provider: Provider) -> tuple[str, Thinking]:
+def _undecorated(model: ModelName, provider: Provider) -> ModelName:
     """Another provider's names pass as they are, because there a tag or `-fast` may be part of the name."""
     if not provider.is_deepseek:
-        return name, Thinking()
-    base = name.rpartition(":")[0]
+        return model
+    base = model.name.rpartition(":")[0]
     if _DECORATED.fullmatch(base):
         raise BadRequest(
             "model", f"ends in an unknown suffix. Use {base}:low, :high, :max or :nothink, and :plain if you wish."
         )
-    if decorated := _DECORATED.fullmatch(name):
+    if decorated := _DECORATED.fullmatch(model.name):
         efforts = filter(None, map(Thinking.from_word, decorated[2].lower().split("-")))
-        return decorated[1].lower(), next(efforts, Thinking())
-    return name, Thinking()
+        return model._replace(name=decorated[1].lower(), thinking=model.thinking.over(next(efforts, Thinking())))
+    return model
 
 
 def _from_cursor_params(request: ChatRequest) -> Thinking:

@@ -20,6 +20,8 @@ RETIRED_NAMES = {
     "deepseek-reasoner": Thinking(),
     "deepseek-v4.1-flash": Thinking(),
 }
+SUCCESSOR = "deepseek-flash"
+CURRENT_NAMES = ALIASES | dict.fromkeys(RETIRED_NAMES, SUCCESSOR)
 
 EFFORT = object()  # Marks the place of the effort in a provider's fields.
 

@@ -14,7 +14,7 @@ from ...errors import UpstreamError
 from ...messages import Delta, Plan, Thinking
 from .. import Deltas
 from .markup import with_leaked_calls
-from .providers import RETIRED_NAMES
+from .providers import RETIRED_NAMES, SUCCESSOR
 
 # Reasoning is a loop if its last N characters are one passage, repeated exactly at least eight times. Even the shorter
 # run is thousands of tokens without a single difference, which no table, test log or hard problem gives.
@@ -98,10 +98,23 @@ def after_refusal(plan: Plan, error: UpstreamError) -> Retry | None:
             'sent again with a space for empty reasoning, because "" was refused', replace(plan, empty_reasoning=" ")
         )
     if "supported API model names" in error.message and plan.model.lower() in RETIRED_NAMES:
-        thinking = RETIRED_NAMES[plan.model.lower()].over(plan.thinking) if plan.thinks_by_default else plan.thinking
-        note = f"sent again to deepseek-flash, because {plan.model} was refused"
-        return Retry(note, replace(plan, model="deepseek-flash", thinking=thinking))
+        return Retry(f"sent again to {SUCCESSOR}, because {plan.model} was refused", without_retired_name(plan))
     return None
+
+
+def without_retired_name(plan: Plan) -> Plan:
+    """What a retired name says about thinking wins over the settings, but not over what the client has asked for."""
+    implied = RETIRED_NAMES.get(plan.model.lower())
+    if implied is None:
+        return plan
+    thinking = implied.over(plan.thinking) if plan.thinks_by_default else plan.thinking
+    return replace(
+        plan,
+        model=SUCCESSOR,
+        thinking=thinking,
+        thinking_as_metadata=plan.thinking_as_metadata and bool(thinking.enabled),
+        notes=(*plan.notes, f"DeepSeek has retired the name {plan.model}, so it means {SUCCESSOR}"),
+    )
 
 
 def until_a_loop(deltas: Iterable[Delta]) -> Iterator[Delta]:

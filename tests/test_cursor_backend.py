@@ -301,6 +301,11 @@ class OnAFakeBridge(CursorContract, ProxyTest):
         self.assertEqual(status, 1)
         self.assertRegex(output, r"ok +Bridge.*\nFAIL +API key.*Invalid User API Key")
 
+    def test_doctor_reads_the_model_through_its_alias_and_suffix(self):
+        arguments = ("--backend", "cursor", "--port", "0", "--model", "big:low", "--model-aliases", "big=gpt-5.5")
+        _, output = self.run_command("doctor", *arguments, **self.bridge_variables(), CURSOR_API_KEY=CURSOR_KEY)
+        self.assertRegex(output, r"ok +Model +gpt-5.5 is offered")
+
 
 class OnTheDeepSeekBackend(ProxyTest):
     def test_there_are_no_sessions(self):

@@ -113,6 +113,12 @@ class Findings(DoctorTest):
         self.will_call_the_tool()
         self.assertRegex(self.doctor(key="", api_key=KEY, access_token="mine"), r"(?s)holds the key.*ok +Tool loop")
 
+    def test_a_key_that_the_proxy_holds_in_a_header(self):
+        self.will_call_the_tool()
+        output = self.doctor(key="", extra_headers=f"Authorization=Bearer {KEY}")
+        self.assertRegex(output, r"(?s)holds the key.*ok +Tool loop")
+        self.assertNotIn(KEY, output)
+
     def test_no_balance(self):
         self.deepseek.has_money = False
         self.assertRegex(self.doctor(), r"FAIL +Balance .*Top up")

@@ -17,6 +17,7 @@ from pathlib import Path
 from .. import __version__
 from ..app import Proxy
 from ..backends.deepseek.providers import provider_for
+from ..clients.request import read_model_name
 from ..errors import ProxyError, SetupError, redact
 from ..limits import Limits
 from ..reasoning.store import ReplyStore
@@ -105,7 +106,8 @@ class _Checks:
 
         names: list[str] = []
         if self._check("Bridge", bridge) and self._check("API key", key):
-            self._check("Model", lambda: probes.listed(self._settings.model, names))
+            model = read_model_name(self._settings.model, self._settings.model_aliases)
+            self._check("Model", lambda: probes.listed(model.name, names))
 
     def _check(self, name: str, check: Callable[[], str]) -> bool:
         try:
@@ -185,7 +187,7 @@ class _Checks:
 
     def _key(self) -> str:
         name = f"{self._provider.title} API key"
-        key = self._settings.api_key or os.environ.get("DEEPSEEK_API_KEY", "").strip() or _ask_for(name)
+        key = self._settings.held_key or os.environ.get("DEEPSEEK_API_KEY", "").strip() or _ask_for(name)
         if not key:
             raise Skipped(f"set DEEPSEEK_API_KEY to your {name}, to check it, the model and a real tool loop")
         self._api_key = key
@@ -193,7 +195,7 @@ class _Checks:
         return probes.key(self._settings, key)
 
     def _access(self) -> str:
-        if self._settings.api_key:
+        if self._settings.held_key:
             return "the proxy holds the key, so Cursor needs an access_token, or the token that start-up prints"
         Gate(self._settings).admit(self._api_key, local=False)
         return "this key may use the public URL"

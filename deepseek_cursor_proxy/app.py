@@ -14,6 +14,7 @@ from .reasoning.restore import Restorer
 from .reasoning.store import ReplyStore
 from .settings.schema import Settings
 from .system.database import Database, StoreUnavailable
+from .tunnels import Target
 from .usage.accountant import Accountant
 from .usage.ledger import Ledger
 from .web.server import Server
@@ -48,7 +49,7 @@ class Proxy:
         self.server.start()
 
     def open_tunnel(self, announce: Callable[[str, bool], None]) -> None:
-        from .tunnels.supervisor import Target, Tunnel  # Imported once we are listening, to start sooner.
+        from .tunnels.supervisor import Tunnel  # Imported once we are listening, to start sooner.
 
         settings, server = self.service.settings, self.server
         target = Target(server.address, server.port, settings.reasoning_content_path)

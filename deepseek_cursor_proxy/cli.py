@@ -13,6 +13,7 @@ from .errors import SettingsError, SetupError
 from .settings import sources, values
 from .settings.schema import DECLARATIONS, MISSPELLINGS, Settings, default_text
 from .system import terminal
+from .system.files import LogFile
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ def _run(given: dict[str, Any]) -> int:
 
 def _log_to(path: Path) -> None:
     try:
-        terminal.LogFile(path).write("")  # Later failures to write are silent, so that they stop no chat.
+        LogFile(path).write("")  # Later failures to write are silent, so that they stop no chat.
     except OSError as error:
         raise SettingsError(f"Cannot write the log file {path}: {error.strerror}.") from None
     terminal.set_up(path.absolute())

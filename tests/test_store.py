@@ -12,8 +12,7 @@ from deepseek_cursor_proxy.commands import forget
 from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.settings.schema import Settings
 from deepseek_cursor_proxy.system import database
-from deepseek_cursor_proxy.system.database import Database, StoreUnavailable
-from deepseek_cursor_proxy.system.migrations import MIGRATIONS
+from deepseek_cursor_proxy.system.database import MIGRATIONS, Database, StoreUnavailable
 
 from .support.client import KEY, assistant, result, system, user
 from .support.deepseek import Say, call

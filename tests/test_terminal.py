@@ -12,7 +12,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
-from deepseek_cursor_proxy.system import terminal
+from deepseek_cursor_proxy.system import files, terminal
 
 from .support.harness import posix_only
 from .support.loopback import eventually
@@ -138,13 +138,13 @@ class LogFile(OutputTest):
         self.assertEqual(self.screen.getvalue(), "")
 
     def test_only_the_newest_two_files_are_kept(self):
-        file = terminal.LogFile(self.path, limit=4)
+        file = files.LogFile(self.path, limit=4)
         for letter in "abcde":
             file.write(f"{letter}\n")
         self.assertEqual(self.texts(), {"proxy.log.1": "c\nd\n", "proxy.log": "e\n"})
 
     def test_it_stays_bounded_while_a_viewer_has_it_open(self):
-        file = terminal.LogFile(self.path, limit=4)
+        file = files.LogFile(self.path, limit=4)
         file.write("old\n")
         with self.path.open("rb"):
             file.write("new\n")
@@ -152,5 +152,5 @@ class LogFile(OutputTest):
 
     @posix_only
     def test_it_is_private(self):
-        terminal.LogFile(self.path).write("a token")
+        files.LogFile(self.path).write("a token")
         self.assertEqual(stat.S_IMODE(os.stat(self.path).st_mode), 0o600)

@@ -8,13 +8,11 @@ from functools import reduce
 from pathlib import Path
 from unittest import mock
 
+from deepseek_cursor_proxy.tunnels import Report
 from deepseek_cursor_proxy.tunnels.cloudflared import Cloudflared
 from deepseek_cursor_proxy.tunnels.ngrok import Ngrok
-from deepseek_cursor_proxy.tunnels.orphans import report_orphans
-from deepseek_cursor_proxy.tunnels.program import Report
 from deepseek_cursor_proxy.tunnels.supervisor import PROGRAMS, Target, Tunnel, Waits
 
-from .support import loopback
 from .support.client import KEY
 from .support.harness import ProxyTest, install_script, is_running
 from .support.loopback import eventually
@@ -192,52 +190,3 @@ class Logs(unittest.TestCase):
     def test_a_quic_error_asks_for_a_restart_only_before_the_first_connection(self):
         self.assertTrue(self.report(Cloudflared(), QUIC_ERROR, "ERR another").needs_restart)
         self.assertFalse(self.report(Cloudflared(), "INF Registered tunnel connection", QUIC_ERROR).needs_restart)
-
-
-class FilesOfRelease1(ProxyTest):
-    """Release 1.0.0 noted its tunnel program in a file, which stayed behind if the proxy was killed."""
-
-    URL = "https://old.ngrok-free.dev"
-
-    def note(self, served_url=URL, running_id="another-run"):
-        endpoints = [{"url": served_url, "upstream": {"url": "http://127.0.0.1:1234"}}]
-        server = loopback.Server(lambda handler: handler.reply(200, {"endpoints": endpoints, "run_id": running_id}))
-        self.addCleanup(server.close)
-        address = f"127.0.0.1:{server.port}"
-        note = {"agent": "ngrok", "pid": os.getpid(), "api": address, "url": self.URL, "port": 1234}
-        return self.file_with(json.dumps(note | {"proxy_address": address, "run_id": "old-run"}).encode())
-
-    def file_with(self, content):
-        path = self.store.with_name(f"{self.store.name}.tunnel-old-run")
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content)
-        return path
-
-    def test_a_program_that_still_serves_is_named_with_the_command_that_stops_it(self):
-        path = self.note()
-        report_orphans(self.store, PROGRAMS)
-        self.assertRegex(self.log, rf"left ngrok running.*{self.URL}.*kill .*{os.getpid()}$")
-        self.assertTrue(path.exists())
-
-    def test_the_program_of_a_proxy_that_still_runs_is_no_orphan(self):
-        path = self.note(running_id="old-run")
-        report_orphans(self.store, PROGRAMS)
-        self.assertEqual((self.log, path.exists()), ("", True))
-
-    def test_the_file_of_a_program_that_has_ended_is_deleted(self):
-        path = self.note(served_url="https://another.ngrok-free.dev")
-        report_orphans(self.store, PROGRAMS)
-        self.assertEqual((self.log, path.exists()), ("", False))
-
-    def test_a_file_whose_program_does_not_answer_is_deleted(self):
-        silent = loopback.Server(lambda handler: handler.cut())
-        self.addCleanup(silent.close)
-        path = self.file_with(json.dumps({"agent": "ngrok", "api": f"127.0.0.1:{silent.port}", "url": "x"}).encode())
-        report_orphans(self.store, PROGRAMS)
-        self.assertEqual((self.log, path.exists()), ("", False))
-
-    def test_a_damaged_file_is_deleted(self):
-        for content in (b"", b'{"agent": "ngr', b"\xff", b'{"agent": []}'):
-            path = self.file_with(content)
-            report_orphans(self.store, PROGRAMS)
-            self.assertEqual((self.log, path.exists()), ("", False))

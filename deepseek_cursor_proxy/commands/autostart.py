@@ -15,6 +15,7 @@ from ..errors import SettingsError, SetupError
 from ..settings import sources, values
 from ..settings.schema import DECLARATIONS, MISSPELLINGS, Settings
 from ..system import processes, services
+from ..system.cancellation import wait_until
 from ..system.files import write_private
 from ..system.terminal import say
 from ..tunnels.supervisor import PROGRAMS
@@ -136,7 +137,7 @@ class Autostart:
         def result() -> re.Match[str] | None:
             return re.search(r"(?m)listening on (http://[^/\s]+)|^error: (.*)", self._read_log().removeprefix(old_log))
 
-        services.wait_while(lambda: not result(), self._start_wait)
+        wait_until(result, self._start_wait)
         found = result()
         if not found:
             say("The proxy has not started yet. Run `autostart` in a moment to check.")

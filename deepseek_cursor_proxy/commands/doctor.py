@@ -23,11 +23,11 @@ from ..limits import Limits
 from ..reasoning.store import ReplyStore
 from ..settings.schema import Settings
 from ..system import processes
+from ..system.connections import ask_locally
 from ..system.database import Database, StoreUnavailable
 from ..system.jsontext import member
 from ..system.network import local_address
 from ..system.terminal import say
-from ..tunnels.program import ask_locally
 from ..tunnels.supervisor import PROGRAMS
 from ..usage.budget import Budget
 from ..usage.costs import Prices, dollars

@@ -1,9 +1,6 @@
 """The doctor's questions to the outside. Each returns what it found, or raises with what to do."""
 
 import ipaddress
-from collections.abc import Mapping
-from contextlib import closing
-from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
 from ..backends.deepseek.backend import default_model
@@ -12,9 +9,8 @@ from ..backends.deepseek.refusals import refusal
 from ..backends.deepseek.transport import listed_models, request_headers
 from ..settings import values
 from ..settings.schema import Settings
-from ..system.cancellation import Cancellation
-from ..system.connections import Pool
-from ..system.jsontext import JsonObject, encode, member, members, parse_object
+from ..system.connections import fetch
+from ..system.jsontext import JsonObject, member, members, parse_object
 from ..tunnels import ngrok
 
 _TOOL = {
@@ -31,21 +27,10 @@ class Failed(Exception):
     """A check failed. The message names the cause and what to do."""
 
 
-def _call(
-    url: str, path: str, headers: Mapping[str, str], body: JsonObject | None = None
-) -> tuple[HTTPResponse, bytes]:
-    method, data = ("POST", encode(body)) if body else ("GET", None)
-    with (
-        closing(Pool(url, timeout=120 if body else 20)) as pool,
-        pool.request(method, path, headers, data, Cancellation()) as exchange,
-    ):
-        return exchange.response, exchange.body(limit=16 * 1024 * 1024)  # A gateway lists hundreds of models.
-
-
 def _ask_provider(settings: Settings, url: str, path: str, key: str, allowed: tuple[int, ...] = ()) -> bytes:
     """What the provider answers, or nothing if its status is one of those allowed."""
     provider = provider_for(settings)
-    response, body = _call(url, path, request_headers(settings, provider, key))
+    response, body = fetch(url + path, request_headers(settings, provider, key), timeout=20)
     if response.status != 200 and response.status not in allowed:
         raise refusal(response.status, body, provider)
     return body if response.status == 200 else b""
@@ -68,7 +53,7 @@ def public_url(typed: str, run_id: str, is_for_cursor: bool) -> str:
         raise Failed(f"The Base URL has the wrong path. Use {origin}/v1")
     if is_for_cursor and _is_private(url.hostname or ""):
         raise Failed("Cursor's servers refuse a private address. Use the tunnel's Base URL, which the proxy prints.")
-    response, body = _call(origin, "/healthz", {"ngrok-skip-browser-warning": "1"})
+    response, body = fetch(f"{origin}/healthz", {"ngrok-skip-browser-warning": "1"}, timeout=20)
     if code := response.getheader("ngrok-error-code"):
         code = code if code.startswith("ERR_") else f"ERR_NGROK_{code}"
         raise Failed((ngrok.explain(code) or (f"ngrok answers with {code}; see https://ngrok.com/docs/errors.",))[0])
@@ -146,7 +131,7 @@ def tool_loop(proxy_url: str, key: str, model: str) -> str:
 
 def _chat(proxy_url: str, key: str, request: JsonObject) -> JsonObject:
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-    response, body = _call(proxy_url, "/v1/chat/completions", headers, request)
+    response, body = fetch(f"{proxy_url}/v1/chat/completions", headers, request, timeout=120)
     answer = parse_object(body.decode(errors="replace"))
     if response.status != 200:  # The proxy has already added what to do.
         raise Failed(member(answer, "error").get("message") or f"The proxy answered HTTP {response.status}.")

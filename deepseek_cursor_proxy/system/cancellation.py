@@ -126,3 +126,13 @@ def is_ready(sock: socket.socket, event: int = selectors.EVENT_READ) -> bool:
     with _Selector() as selector:
         selector.register(sock, event)
         return bool(selector.select(0))
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    """Whether the condition came true in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True

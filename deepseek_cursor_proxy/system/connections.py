@@ -5,15 +5,17 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, IncompleteRead
 from io import BufferedReader
-from typing import cast
+from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
 from .. import __version__
 from ..errors import ProxyError, UpstreamError
+from ..limits import MIB
 from .cancellation import Cancellation, CheckedSocket, is_ready
+from .jsontext import JsonObject, encode, parse_object
 from .network import connect, reason_of
 
 _MAX_IDLE_CONNECTIONS = 16
@@ -45,7 +47,7 @@ class Exchange:
             message = f"The connection to {self._host} broke. Send the message again."
             raise UpstreamError(message, transient=not isinstance(error, TimeoutError)) from error
 
-    def body(self, limit: int = 1024 * 1024) -> bytes:
+    def body(self, limit: int = MIB) -> bytes:
         """As much of a short body as arrives."""
         body = b""
         with suppress(UpstreamError):
@@ -109,10 +111,6 @@ class Pool:
         finally:
             self._release(sock, is_reusable)
 
-    def get(self, path: str, headers: Mapping[str, str]) -> tuple[HTTPResponse, bytes]:
-        with self.request("GET", path, headers, None, Cancellation()) as exchange:
-            return exchange.response, exchange.body()
-
     def close(self) -> None:
         with self._lock:
             while self._idle:
@@ -156,6 +154,31 @@ class Pool:
                 self._idle.append((sock, time.time()))
             else:
                 sock.close()
+
+
+class Fetched(NamedTuple):
+    response: HTTPResponse
+    body: bytes
+
+    @property
+    def json(self) -> JsonObject:
+        return parse_object(self.body.decode(errors="replace"))
+
+
+def fetch(url: str, headers: Mapping[str, str], body: JsonObject | None = None, *, timeout: float) -> Fetched:
+    """One small request on a connection of its own. It is a POST if it has a body."""
+    method, data = ("GET", None) if body is None else ("POST", encode(body))
+    with closing(Pool(url, timeout)) as pool, pool.request(method, "", headers, data, Cancellation()) as exchange:
+        return Fetched(exchange.response, exchange.body(limit=16 * MIB))  # A gateway lists hundreds of models.
+
+
+def ask_locally(address: str, path: str, timeout: float = 2) -> JsonObject:
+    """The JSON that a program on this machine serves, or nothing."""
+    try:
+        answer = fetch(f"http://{address}{path}", {}, timeout=timeout)
+    except (UpstreamError, ValueError):
+        return {}
+    return answer.json if answer.response.status == 200 else {}
 
 
 def _read_head(source: CheckedSocket, method: str) -> HTTPResponse:

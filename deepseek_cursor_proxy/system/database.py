@@ -1,4 +1,4 @@
-"""The store's SQLite file, and how it survives locks, a full disk, damage and a second proxy."""
+"""The store's SQLite file: its tables in every released format, and how it survives locks, a full disk and damage."""
 
 import logging
 import sqlite3
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import SetupError
+from ..limits import MIB
 from .files import create_private
-from .migrations import MIGRATIONS
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,45 @@ Work = Callable[[sqlite3.Connection], T]
 MAX_KEPT_WRITES = 4000  # A request makes two: its reply and its usage.
 _SHORT_WAIT = 0.1  # In seconds. It is enough for another proxy to finish a write of its own.
 _OLDEST_SQLITE = (3, 24)  # This release added ON CONFLICT DO UPDATE.
-_OTHER_FILE = "Choose another file with --reasoning-content-path."
+
+# Entry N takes a store from `user_version` N to N + 1. Append only; docs/store.md describes the tables.
+MIGRATIONS = (
+    (
+        # AUTOINCREMENT: a pruned reply's id must never come to mean another reply.
+        """CREATE TABLE replies (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, used_at INTEGER NOT NULL, interrupted INTEGER NOT NULL,
+            reasoning_chars INTEGER NOT NULL, turn BLOB NOT NULL)""",
+        "CREATE INDEX replies_by_use ON replies (used_at)",
+        """CREATE TABLE reply_keys (
+            key BLOB NOT NULL, reply INTEGER NOT NULL REFERENCES replies ON DELETE CASCADE,
+            PRIMARY KEY (key, reply)) WITHOUT ROWID""",
+        "CREATE INDEX reply_keys_by_reply ON reply_keys (reply)",
+        """CREATE TABLE usage (
+            day TEXT NOT NULL, model TEXT NOT NULL, requests INTEGER NOT NULL, failed INTEGER NOT NULL,
+            cache_hit_tokens INTEGER NOT NULL, cache_miss_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL,
+            restored INTEGER NOT NULL, missing INTEGER NOT NULL, unpriced INTEGER NOT NULL, cost_usd REAL NOT NULL,
+            PRIMARY KEY (day, model)) WITHOUT ROWID""",
+        "CREATE TABLE imports (source TEXT PRIMARY KEY) WITHOUT ROWID",
+    ),
+    (
+        # The defaults also let a proxy of the earlier release, if one is still running, go on adding its rows.
+        "ALTER TABLE usage ADD COLUMN stopped INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE usage ADD COLUMN refused INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE usage ADD COLUMN estimated INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE usage ADD COLUMN estimated_cost_usd REAL NOT NULL DEFAULT 0",
+        # `first_turn` and `last_turn` are hashes, by which a chat is recognised after a restart.
+        """CREATE TABLE chats (
+            day TEXT NOT NULL, chat TEXT NOT NULL, model TEXT NOT NULL, client TEXT NOT NULL,
+            started_at REAL NOT NULL, last_at REAL NOT NULL, first_turn BLOB NOT NULL, last_turn BLOB NOT NULL,
+            last_prompt_tokens INTEGER NOT NULL, steps INTEGER NOT NULL, cache_hit_tokens INTEGER NOT NULL,
+            cache_miss_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL, estimated INTEGER NOT NULL,
+            unpriced INTEGER NOT NULL, cost_usd REAL NOT NULL, lost_tokens INTEGER NOT NULL, lost_usd REAL NOT NULL,
+            PRIMARY KEY (day, chat, model)) WITHOUT ROWID""",
+        """CREATE TABLE cache_losses (
+            day TEXT NOT NULL, cause TEXT NOT NULL, requests INTEGER NOT NULL, tokens INTEGER NOT NULL,
+            unpriced INTEGER NOT NULL, cost_usd REAL NOT NULL, PRIMARY KEY (day, cause)) WITHOUT ROWID""",
+    ),
+)
 
 
 class StoreUnavailable(Exception):
@@ -55,7 +93,7 @@ class Database:
         try:
             self.run(lambda connection: None, wait=max(lock_wait, 5))
         except StoreUnavailable as error:
-            raise SetupError(f"Cannot use the store {path}: {error}. {_OTHER_FILE}") from None
+            raise SetupError(f"Cannot use the store {path}: {_with_advice(error, path)}") from None
 
     def run(self, work: Work[T], wait: float | None = None) -> T:
         """Run `work` outside a transaction. While it waits for another process's lock, other threads can read."""
@@ -211,6 +249,16 @@ class Database:
         except OSError as failure:
             raise StoreUnavailable(f"it is damaged, and cannot be moved aside ({failure.strerror})") from error
         log.warning("The store is damaged (%s). It is kept as %s, and a new one takes its place.", error, copy)
+
+
+def _with_advice(error: StoreUnavailable, path: Path) -> str:
+    """SQLite calls a full disk an I/O error if it meets it while making the files beside the store."""
+    import shutil  # It is slow to import, and needed only here.
+
+    with suppress(OSError):
+        if "is full" in str(error) or shutil.disk_usage(path.parent).free < MIB:
+            return f"the disk is full ({error}). Free some space, and start again. Nothing in the store is lost."
+    return f"{error}. Choose another file with --reasoning-content-path."
 
 
 def _inode(path: Path) -> int | None:

@@ -5,13 +5,13 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from ..errors import SetupError
+from .cancellation import wait_until
 from .processes import find_program
 
 NAME = "deepseek-cursor-proxy"
@@ -138,7 +138,7 @@ class Launchd:
 
     def _unload(self) -> None:
         _run("launchctl", "bootout", self._job)  # This fails if it was not loaded, which is as good.
-        wait_while(self.is_running)
+        wait_until(lambda: not self.is_running(), _STOP_SECONDS)
 
 
 if sys.platform == "win32":
@@ -176,7 +176,7 @@ if sys.platform == "win32":
                     winreg.DeleteValue(key, NAME)
             if self.is_running():
                 os.kill(int(self._pid_file.read_text(encoding="ascii")), signal.SIGTERM)  # This ends it at once.
-                wait_while(self.is_running)
+                wait_until(lambda: not self.is_running(), _STOP_SECONDS)
 
         def is_on(self) -> bool:
             switch = self._value(self._switches)
@@ -222,9 +222,3 @@ def _require(*command: str) -> None:
     done = _run(*command)
     if done.returncode:
         raise SetupError(f"`{' '.join(command)}` failed: {' '.join(done.stderr.split())}")
-
-
-def wait_while(condition: Callable[[], bool], seconds: float = _STOP_SECONDS) -> None:
-    deadline = time.monotonic() + seconds
-    while condition() and time.monotonic() < deadline:
-        time.sleep(0.05)

@@ -9,17 +9,16 @@ import logging
 import sys
 import threading
 import unicodedata
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TextIO, cast
 
 from ..limits import MIB
-from .files import beside, write_private
+from .files import LogFile
 
 MAX_LINE_CHARS = 4000
-MAX_LOG_FILE_BYTES = 5 * MIB
 MAX_BACKLOG_CHARS = 16 * MIB  # With --verbose, one request can log several megabytes at once.
 UNCUT = {"is_uncut": True}  # The `extra` of a log line that the user has asked to see whole.
 
@@ -80,64 +79,35 @@ class LineFormatter(logging.Formatter):
         return "\n".join(map(printable, lines))
 
 
-class LogFile(io.TextIOBase):
-    """A file of bounded size. When it is full it becomes `NAME.1`, and a new one begins.
-
-    It is open only during a write, because Windows cannot rename or delete an open file.
-    """
-
-    def __init__(self, path: Path, limit: int = MAX_LOG_FILE_BYTES) -> None:
-        self._path = path
-        self._limit = limit
-
-    def write(self, text: str) -> int:
-        data = text.encode(errors="backslashreplace")[: self._limit]
-        is_full = self._path.exists() and self._path.stat().st_size + len(data) > self._limit
-        if is_full:
-            with suppress(OSError):  # A viewer has it open, on Windows. It is then emptied instead.
-                self._path.replace(beside(self._path, "1"))
-        write_private(self._path, data, "wb" if is_full else "ab")
-        return len(text)
-
-
 class Backlog:
     """Output that is not written yet, and the thread that writes it. When it is full, new output is dropped."""
 
     def __init__(self, limit: int = MAX_BACKLOG_CHARS) -> None:
         self._limit = limit
-        self._texts: deque[tuple[TextIO | None, str]] = deque()
-        self._size = 0
-        self._is_dropping = self._is_closed = False
-        self._changed = threading.Condition()
+        self._texts: SimpleQueue[tuple[TextIO | None, str] | None] = SimpleQueue()
+        self._added = self._taken = 0  # In characters. The writer changes only the second, so it needs no lock.
+        self._is_dropping = False
+        self._lock = threading.Lock()
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._writer.start()
 
     def add(self, stream: TextIO | None, text: str) -> None:
-        with self._changed:
-            was_dropping, self._is_dropping = self._is_dropping, self._size >= self._limit
+        with self._lock:
+            was_dropping, self._is_dropping = self._is_dropping, self._added - self._taken >= self._limit
             if self._is_dropping:
-                if was_dropping:
-                    return
-                text = "Some lines are missing here, because nothing was reading this output.\n"
-            self._texts.append((stream, text))
-            self._size += len(text)
-            self._changed.notify()
+                text = "" if was_dropping else "Some lines are missing here, because nothing was reading this output.\n"
+            if text:
+                self._added += len(text)
+                self._texts.put((stream, text))
 
     def close(self, seconds: float) -> None:
         """Wait at most this long for the rest to be written."""
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
+        self._texts.put(None)
         self._writer.join(seconds)
 
     def _write_all(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._texts or self._is_closed)
-                if not self._texts:
-                    return
-                stream, text = self._texts.popleft()
-                self._size -= len(text)
+        for stream, text in iter(self._texts.get, None):
+            self._taken += len(text)
             _write(stream, text)
 
 

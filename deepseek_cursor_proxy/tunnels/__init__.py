@@ -1,1 +1,44 @@
-"""Tunnels. Cursor's servers make the call and refuse private addresses, so the proxy needs a public URL."""
+"""Tunnels. Cursor's servers make the call and refuse private addresses, so the proxy needs a public URL.
+
+A new kind of tunnel is one class with the methods of TunnelProgram.
+"""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+MAX_PROBLEM_CHARS = 400
+
+
+class Target(NamedTuple):
+    """The proxy that a tunnel leads to."""
+
+    address: str
+    port: int
+    store: Path
+
+
+class Report(NamedTuple):
+    """What the log of a tunnel program has said so far."""
+
+    api: str = ""  # The `host:port` of its local API.
+    url: str = ""
+    is_connected: bool | None = None  # None until the log says one or the other.
+    problem: str = ""
+    needs_restart: bool = False  # Waiting is useless, but a new start may work.
+    is_fatal: bool = False  # A new start is useless too, until the user has done something.
+
+
+class TunnelProgram(Protocol):
+    """The command line, the log and the local API of one tunnel program."""
+
+    name: str
+    how_to_install: str
+
+    def arguments(self, target: Target, fixed_url: str | None, failed_starts: int) -> list[str]:
+        """`failed_starts` counts the earlier starts that never led to a working URL."""
+
+    def read_line(self, line: str, report: Report) -> Report:
+        """The report after one more line of the log."""
+
+    def public_url(self, api: str, port: int) -> str:
+        """Ask a local API which working URL leads to `port`. "" means none, or not yet."""

@@ -3,9 +3,10 @@
 import re
 from contextlib import suppress
 
+from ..system.connections import ask_locally
 from ..system.files import beside, create_private
 from ..system.jsontext import as_text
-from .program import MAX_PROBLEM_CHARS, Report, Target, ask_locally
+from . import MAX_PROBLEM_CHARS, Report, Target
 
 
 class Cloudflared:

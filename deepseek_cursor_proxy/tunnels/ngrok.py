@@ -3,8 +3,9 @@
 import os
 import re
 
+from ..system.connections import ask_locally
 from ..system.jsontext import as_text, member, members, parse_object
-from .program import MAX_PROBLEM_CHARS, Report, Target, ask_locally
+from . import MAX_PROBLEM_CHARS, Report, Target
 
 _ADD_TOKEN = (
     "Copy it from https://dashboard.ngrok.com/get-started/your-authtoken, and run `ngrok config add-authtoken TOKEN`."

@@ -10,11 +10,9 @@ from contextlib import closing
 from typing import NamedTuple
 
 from ..system import processes
+from . import Report, Target, TunnelProgram
 from .cloudflared import Cloudflared
 from .ngrok import Ngrok
-from .orphans import report_orphans
-from .program import Report, TunnelProgram
-from .program import Target as Target
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +69,6 @@ class Tunnel:
         self._thread.join()
 
     def _supervise(self) -> None:
-        report_orphans(self._target.store, PROGRAMS)
         pause = 0.0
         while self.state["state"] != "failed" and not self._stopping.wait(pause):
             started_at = time.monotonic()

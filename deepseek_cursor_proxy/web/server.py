@@ -17,6 +17,7 @@ from ..clients import profiles
 from ..clients.replies import error_json
 from ..errors import ProxyError, SetupError
 from ..settings.schema import Settings
+from ..system.cancellation import wait_until
 from ..system.jsontext import encode
 from ..system.network import local_address
 from .connection import JSON, ClientConnection, response_head
@@ -65,10 +66,10 @@ class Server(ThreadingHTTPServer):
         self.server_close()
         if running := self._count_busy():
             log.info("Waiting for %d running answer(s). Press Ctrl-C again to end them.", running)
-        self._wait_until_quiet(self.service.limits.shutdown_grace, is_impatient)
+        wait_until(lambda: not self._count_busy() or is_impatient(), self.service.limits.shutdown_grace)
         for client in self.clients.copy().values():
             client.interrupt(ProxyError(503, "shutting_down", "The proxy was stopped before the answer ended."))
-        self._wait_until_quiet(_LAST_WAIT_SECONDS, lambda: False)
+        wait_until(lambda: not self._count_busy(), _LAST_WAIT_SECONDS)
         for client in self.clients.copy().values():
             client.hang_up()
         self._has_stopped.set()
@@ -146,11 +147,6 @@ class Server(ThreadingHTTPServer):
 
     def _count_busy(self) -> int:
         return sum(client.is_busy for client in self.clients.copy().values())
-
-    def _wait_until_quiet(self, seconds: float, is_impatient: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + seconds
-        while self._count_busy() and time.monotonic() < deadline and not is_impatient():
-            time.sleep(0.01)
 
 
 def cannot_listen(settings: Settings, error: OSError) -> SetupError:

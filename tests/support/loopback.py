@@ -1,6 +1,7 @@
 """A small HTTP server on loopback, on which every fake is built."""
 
 import json
+import os
 import socket
 import socketserver
 import sys
@@ -8,6 +9,8 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+PATIENCE = float(os.environ.get("PATIENCE", 60))  # In seconds. Set it lower to see a failure sooner.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -101,7 +104,7 @@ def free_port():
         return sock.getsockname()[1]
 
 
-def eventually(probe, seconds=60):
+def eventually(probe, seconds=PATIENCE):
     """Poll until `probe` gives something true, and return that."""
     deadline = time.monotonic() + seconds
     while not (result := probe()):

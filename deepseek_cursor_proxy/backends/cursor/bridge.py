@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ...errors import SetupError, UpstreamError
 from ...system import processes
-from ...system.cancellation import Cancellation
-from ...system.connections import Exchange, Pool
+from ...system.cancellation import Cancellation, wait_until
+from ...system.connections import Exchange, Pool, fetch
 from ...system.jsontext import JsonObject, as_text, encode, parse_object
 from . import confinement, rpc
 
@@ -78,20 +78,10 @@ class Bridge:
         return self._post(method, rpc.frame(message), "application/connect+json", cancellation)
 
     def is_responsive(self) -> bool:
-        probe = Pool(self._url, timeout=3)
-        try:
-            with probe.request(
-                "POST",
-                "/sdk.v1.SdkBridgeControlService/Ping",
-                self._headers("application/json"),
-                b"{}",
-                Cancellation(),
-            ) as exchange:
-                return exchange.response.status == 200
-        except UpstreamError:
-            return False
-        finally:
-            probe.close()
+        with suppress(UpstreamError):
+            url = f"{self._url}/sdk.v1.SdkBridgeControlService/Ping"
+            return fetch(url, self._headers("application/json"), {}, timeout=3).response.status == 200
+        return False
 
     def close(self) -> None:
         self._cleanup.close()
@@ -127,9 +117,7 @@ class Bridge:
         )
         self._cleanup.callback(helper.close)
         self.has_ended = helper.has_ended
-        deadline = time.monotonic() + _START_SECONDS
-        while not announced and not self.has_ended.is_set() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(lambda: announced or self.has_ended.is_set(), _START_SECONDS)
         ready = announced[0] if announced else {}
         self._url = as_text(ready.get("url"))
         if not self._url:

@@ -11,7 +11,7 @@ from ...messages import Delta, Plan, UpstreamRequest
 from ...reasoning.fingerprints import typed_words
 from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
-from ...system.connections import Pool
+from ...system.connections import Pool, fetch
 from ...system.jsontext import as_text, encode, member, members, parse_object, utf8
 from .. import Deltas
 from .providers import Provider
@@ -64,9 +64,8 @@ class Transport:
     def served_models(self) -> list[str]:
         """The names in the provider's own list, or none if it does not give one."""
         headers = request_headers(self._settings, self._provider, self._settings.api_key or "")
-        with suppress(UpstreamError), closing(Pool(self._settings.base_url, timeout=5)) as pool:
-            _, body = pool.get("/models", headers)
-            return listed_models(body)
+        with suppress(UpstreamError):
+            return listed_models(fetch(f"{self._settings.base_url}/models", headers, timeout=5).body)
         return []
 
     def close(self) -> None:

@@ -7,14 +7,14 @@ Types of which a request makes hundreds are named tuples, which are quicker to b
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from io import StringIO
 from typing import NamedTuple
 
 from .errors import UpstreamError
 from .limits import MAX_REPLY_SIZE
-from .system.jsontext import JsonObject
+from .system.jsontext import JsonObject, to_text
 
 PART_SEPARATOR = "\n\n"  # DeepSeek itself joins the text parts of a message with this.
 
@@ -197,8 +197,16 @@ class Plan:
     @property
     def offered_tools(self) -> frozenset[str]:
         """The names of the tools that the model may call."""
+        if isinstance(self.tool_choice, dict):
+            return frozenset([self.tool_choice["function"]["name"]])
         offered = self.tools if self.tool_choice != "none" else ()
         return frozenset(tool["function"]["name"] for tool in offered if tool["type"] == "function")
+
+    def texts(self) -> Iterator[str]:
+        """All that the model reads."""
+        yield to_text(self.tools)
+        for message in self.messages:
+            yield from (message.text, message.reasoning or "", *(call.arguments for call in message.calls))
 
 
 @dataclass(frozen=True)

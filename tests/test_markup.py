@@ -1,14 +1,19 @@
 """Calls that leak as DSML markup."""
 
+import html
 import json
+import textwrap
 import unittest
+from unittest import mock
+from urllib.parse import quote
 
+from deepseek_cursor_proxy.backends.deepseek import markup
 from deepseek_cursor_proxy.backends.deepseek.markup import with_leaked_calls
 from deepseek_cursor_proxy.errors import UpstreamError
 from deepseek_cursor_proxy.messages import CallPiece, Delta
 
-from .support.client import assistant, result, user
-from .support.deepseek import Say
+from .support.client import assistant, result, tool, user
+from .support.deepseek import Say, call
 from .support.harness import ProxyTest
 from .support.leaks import BLOCK, FLASH_BLOCK, every_split, relayed
 
@@ -51,9 +56,109 @@ class Leaks(unittest.TestCase):
     def test_a_code_span_in_three_backticks_is_no_open_fence(self):
         self.assertCall("", f"```ls``` lists.\n{BLOCK}", "", "```ls``` lists.\n")
 
-    def test_a_block_in_an_open_quote_stays_text(self):
-        for quote in ("```xml\n", "~~~\n", "Like `", "> ", "An example:\n\n    "):
-            self.assertText("", quote + BLOCK)
+    def test_a_block_in_any_open_quote_or_fence_stays_text(self):
+        fences = ("```xml\n", "~~~\n", "- See:\n  - ```\n", "1. ```\n", "> ```\n\n", "````\n```\n", "```md\n```xml\n")
+        nested = ("```md\n```py\nx\n```\n", "~~~\n```\n")
+        marks = ('It says "', 'It says: "\n\n', "It says '", "Like `", "Like ``", '"""\nOne.\n\nTwo.\n', "'''a\n\nb\n")
+        pairs = [
+            f"{opener}\n\nText.\n\n"
+            for opener in (*"\u201c\u2018«「『", "<pre>", "<code>", "<blockquote>", "<!--", "<![CDATA[")
+        ]
+        for opening in (*fences, *nested, *marks, *pairs, "> ", "> Quoted:\n", "- > ", "An example:\n\n    ", "\t"):
+            with self.subTest(opening):
+                self.assertEqual(relayed([Delta(text=opening + BLOCK, finish="stop")]).turn().text, opening + BLOCK)
+        self.assertText("", "```xml\n" + BLOCK)
+
+    def test_a_block_after_a_quote_that_has_ended_is_a_call(self):
+        for before in (
+            'It says "no".\n',
+            "It's `a\"`. The users' file, 'a.py'",
+            "> Old.\n\n",
+            "\u201cSo\u201d <code>x</code>",
+            '5" wide.\n\nSo.',
+        ):
+            with self.subTest(before):
+                self.assertEqual(relayed([Delta(text=before + BLOCK, finish="stop")]).finish, "tool_calls")
+
+    def test_a_block_that_the_chat_holds_stays_text_however_a_tool_has_shown_it(self):
+        forms = {
+            "bare": BLOCK,
+            "the other spelling": FLASH_BLOCK.replace("｜", "|"),
+            "numbered": "\n".join(f"{number:6}|{line}" for number, line in enumerate(BLOCK.split("\n"))),
+            "grep": "\n".join(f"notes.md:7:{line}" for line in BLOCK.split("\n")),
+            "JSON, twice": json.dumps(json.dumps({"content": BLOCK})),
+            "HTML": html.escape(BLOCK),
+            "URL": quote(BLOCK),
+            "wrapped": "\n".join(textwrap.wrap(BLOCK, 3)),
+            "cut": BLOCK[: BLOCK.index(".py") + 3],
+        }
+        for form, shown in forms.items():
+            for deltas in ([Delta(text=f"I will NOT run this:\n{BLOCK}")], [Delta(BLOCK)]):
+                with self.subTest(form):
+                    reply = relayed([*deltas, Delta(finish="stop")], chat=["Hi.", shown])
+                    self.assertEqual((reply.finish, reply.turn().calls), ("stop", ()))
+                    self.assertIn(BLOCK, reply.turn().text + reply.turn().reasoning)
+                    self.assertIn("already holds", reply.notes[0])
+
+    def test_a_call_without_arguments_that_the_chat_holds_stays_text(self):
+        block = '<｜DSML｜calls><｜DSML｜invoke name="read"/></｜DSML｜calls>'
+        self.assertEqual(relayed([Delta(text=block, finish="stop")], chat=[block]).finish, "stop")
+
+    def test_other_markup_in_the_chat_does_not_stop_a_true_leak(self):
+        other_file = BLOCK.replace("a<b>.py", "notes.txt").replace("[1, null]", "7")
+        for shown in (BLOCK.replace("read", "edit"), other_file, "read a<b>.py [1, null]"):
+            self.assertEqual(relayed([Delta(text=BLOCK, finish="stop")], chat=[shown]).finish, "tool_calls")
+
+    def test_an_invoke_may_close_itself_or_hold_json(self):
+        for invoke, arguments in (("/>", "{}"), (" />", "{}"), ('>\n{"n": [1]}\n</｜DSML｜invoke>', '{"n": [1]}')):
+            for deltas in every_split("", f'<｜DSML｜calls><｜DSML｜invoke name="read"{invoke}</｜DSML｜calls>'):
+                self.assertEqual([made[1:] for made in relayed(deltas).turn().calls], [("read", arguments)])
+
+    def test_json_that_is_broken_or_stands_beside_parameters_stays_text(self):
+        self.assertText("", '<｜DSML｜calls><｜DSML｜invoke name="read">{"n": </｜DSML｜invoke></｜DSML｜calls>')
+        self.assertText("", BLOCK.replace("</｜DSML｜invoke>", '{"n": 1}</｜DSML｜invoke>'))
+
+    def test_one_unknown_tool_keeps_the_whole_block_as_text(self):
+        self.assertText("", BLOCK.replace("</｜DSML｜tool_calls>", '<｜DSML｜invoke name="rm"/></｜DSML｜tool_calls>'))
+
+    def test_a_block_inside_a_value_stays_text(self):
+        self.assertText("", BLOCK[: BLOCK.index("a<b>")] + BLOCK)
+
+    def test_a_block_in_the_reasoning_stays_there_after_an_answer(self):
+        reply = relayed([Delta(text="Done."), Delta(BLOCK), Delta(finish="stop")])
+        self.assertEqual((reply.turn().reasoning, reply.finish), (BLOCK, "stop"))
+
+    def test_text_flows_as_soon_as_it_cannot_be_a_block(self):
+        two_lines = "\n".join(BLOCK.split("\n")[:2])
+        for start in (f"```\n{two_lines}\n```\n", f"{two_lines}\nBut", f"```\n{BLOCK[:95]}", f"{BLOCK} So"):
+            pieces = [Delta(text=start), *[Delta(text=" word")] * 3]
+            self.assertEqual(list(with_leaked_calls(pieces, {"read"})), pieces)
+
+    def test_the_text_that_is_read_grows_in_step_with_the_block(self):
+        def characters_read(calls):
+            head, *invoke, tail = BLOCK.split("\n")
+            text = "\n".join((head, *invoke * calls, tail))
+            with mock.patch.object(markup._Block, "read", autospec=True, side_effect=markup._Block.read) as read:
+                reply = relayed(
+                    [*(Delta(text=text[at : at + 4]) for at in range(0, len(text), 4)), Delta(finish="stop")]
+                )
+            self.assertEqual(len(reply.turn().calls), calls)
+            return sum(len(made.args[1]) for made in read.call_args_list)
+
+        self.assertLess(characters_read(40), 4.2 * characters_read(10))
+
+    def test_a_reply_that_is_full_of_blocks_is_left_alone(self):
+        self.assertEqual(relayed([Delta(text=f"{BLOCK} and " * 20 + BLOCK, finish="stop")]).finish, "stop")
+
+    def test_held_reasoning_is_passed_on_before_an_error(self):
+        def broken():
+            yield Delta(BLOCK)
+            raise UpstreamError("Cut.")
+
+        passed = []
+        with self.assertRaises(UpstreamError):
+            passed.extend(with_leaked_calls(broken(), {"read"}))
+        self.assertEqual("".join(delta.reasoning for delta in passed), BLOCK)
 
     def test_a_block_that_text_follows_stays_text(self):
         self.assertText("", f"{BLOCK} is how it looks.")
@@ -132,3 +237,15 @@ class ThroughTheProxy(ProxyTest):
     def test_markup_stays_text_with_repairs_off(self):
         self.start(repair_replies=False)
         self.assertEqual(self.say(Say("", BLOCK), user()).text, BLOCK)
+
+    def test_a_file_that_the_model_quotes_never_becomes_a_call(self):
+        first = self.say(Say(calls=[call()]), user())
+        answer = self.say(Say("Hm.", f"The file says:\n{BLOCK}"), user(), first.turn, result(first.calls[0], BLOCK))
+        self.assertEqual((answer.calls, answer.finish), ([], "stop"))
+        self.assertLogged("stayed text, because the chat already holds those calls")
+
+    def test_only_the_forced_tool_can_leak(self):
+        for forced, finish in (("edit", "stop"), ("read", "tool_calls")):
+            choice = {"type": "function", "function": {"name": forced}}
+            answer = self.say(Say(None, BLOCK), user(), tools=[tool(), tool("edit")], tool_choice=choice)
+            self.assertEqual(answer.finish, finish)

@@ -23,8 +23,8 @@ def every_split(reasoning, text, finish="stop"):
         yield [Delta(reasoning), Delta(text=text[:at]), Delta(text=text[at:]), end]
 
 
-def relayed(deltas, offered=("read",)):
+def relayed(deltas, offered=("read",), chat=()):
     reply = Reply()
-    for delta in with_leaked_calls(deltas, offered):
+    for delta in with_leaked_calls(deltas, offered, chat):
         reply.add(delta)
     return reply

@@ -49,7 +49,7 @@ def _attempt(deltas: Deltas, plan: Plan, repairs: bool, may_retry: bool) -> Gene
     retry = None
     try:
         with closing(deltas):
-            for delta in with_leaked_calls(until_a_loop(deltas) if repairs else deltas, offered):
+            for delta in with_leaked_calls(until_a_loop(deltas) if repairs else deltas, offered, plan.texts()):
                 has_output = has_output or delta.has_output
                 has_answer = has_answer or bool(delta.calls or delta.extras or delta.text.strip())
                 if not delta.finish:

@@ -17,6 +17,14 @@ class SettingsError(SetupError):
     exit_status = 2
 
 
+class CheckFailed(SetupError):
+    """A check of `doctor` or `setup` failed. The message names the cause and what to do."""
+
+
+class CheckSkipped(Exception):
+    """A check cannot run yet. The message says what it needs."""
+
+
 class ProxyError(Exception):
     """Ends one request. clients/replies.py renders it as OpenAI-shaped JSON."""
 
@@ -29,12 +37,14 @@ class ProxyError(Exception):
         fields: Mapping[str, object] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
         self.fields = dict(fields or {})  # Further members of the JSON `error` object.
         self.headers = dict(headers or {})
+
+    def __str__(self) -> str:
+        return self.message
 
 
 class BadRequest(ProxyError):
@@ -59,14 +69,15 @@ class UpstreamError(ProxyError):
         self.transient = transient
         self.retry_after = 0.0
         self.usage = usage  # A failed answer may be billed too.
+        self.is_refusal = False  # The provider said no, so it bills nothing.
+        self.cause = "down" if transient and status >= 500 else ""  # One of those in backends/chat/refusals.py.
 
 
 class ClientLeft(ProxyError):
     """The user pressed Stop, or the tunnel broke. 499 is nginx's number for it, and is only logged."""
 
-    def __init__(self, was_between_attempts: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__(499, "client_left", "The client left before the answer ended.")
-        self.was_between_attempts = was_between_attempts  # Then no request was running, and nothing is billed.
 
 
 def as_proxy_error(error: Exception) -> ProxyError:
@@ -75,6 +86,11 @@ def as_proxy_error(error: Exception) -> ProxyError:
         return error.with_traceback(None)  # The traceback would keep the request's text in memory.
     log.error("A bug in the proxy. Please report it with these lines:", exc_info=error)
     return ProxyError(500, "internal_error", "The proxy has a bug; its log has the details.")
+
+
+def config_command(key: str, value: str = "") -> str:
+    """How a message tells the user to change a setting. A secret has no value here, because the command asks for it."""
+    return f"`deepseek-cursor-proxy config set {f'{key} {value}'.strip()}`"
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

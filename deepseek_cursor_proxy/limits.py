@@ -1,5 +1,7 @@
 """Sizes and waits that no setting changes. docs/security.md lists them for users."""
 
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 MIB = 1024 * 1024
@@ -11,7 +13,7 @@ MAX_REPLY_SIZE = 32 * MIB  # DeepSeek's longest reply is 393,216 tokens, or abou
 
 
 class Limits(NamedTuple):
-    """The limits that tests shrink. Waits are in seconds."""
+    """The limits that tests shrink, and the clock that they set. Waits are in seconds."""
 
     connections: int = 512
     unproven_requests: int = 4  # From outside, until an API key owns the public URL. Each may hold a whole body.
@@ -26,3 +28,4 @@ class Limits(NamedTuple):
     store_lock: float = 2
     tidy_interval: float = 5
     shutdown_grace: float = 20
+    clock: Callable[[], float] = time.time  # Of the accounts and the budget.

@@ -1,4 +1,4 @@
-"""The values that the stages of `pipeline` hand to each other. Of these, only a Reply ever changes.
+"""The values that the stages of `pipeline` hand to each other. Only a Reply and its Attempts ever change.
 
 The mirror, which several of them mention, is a copy of the reasoning at the start of the answer's text, in a <think> or
 <details> block. It is for clients that show only that text.
@@ -7,27 +7,19 @@ Types of which a request makes hundreds are named tuples, which are quicker to b
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from io import StringIO
+from itertools import groupby
 from typing import NamedTuple
 
 from .errors import UpstreamError
+from .families import EFFORTS, UNKNOWN, Family
 from .limits import MAX_REPLY_SIZE
-from .system.jsontext import JsonObject, to_text
+from .routes import Caller, Lesson, Route
+from .system.jsontext import JsonObject, as_text, to_text
 
 PART_SEPARATOR = "\n\n"  # DeepSeek itself joins the text parts of a message with this.
-
-# Every word for an effort that a client may use, weakest first, and which of DeepSeek's three efforts it means.
-EFFORTS = {
-    "minimal": "low",
-    "low": "low",
-    "medium": "high",
-    "high": "high",
-    "xhigh": "high",
-    "max": "max",
-    "ultra": "max",
-}
 
 
 class Call(NamedTuple):
@@ -61,6 +53,8 @@ class Message(NamedTuple):
     name: str = ""
     is_prefix: bool = False  # The model is asked to continue this turn.
     server_tool_calls: object = None  # What DeepSeek's own tools did in this turn. It is passed back unread.
+    is_restored: bool = False  # Its reasoning came from the store, and not from the client.
+    memo: str = ""  # A JSON object that was stored with this turn's reply. docs/store.md lists its fields.
 
     @property
     def images(self) -> list[Image]:
@@ -144,79 +138,94 @@ class Profile:
 class ChatRequest:
     """What a client asked for. No code past clients/ knows which dialect it spoke."""
 
+    caller: Caller
     profile: Profile
-    asked_model: str  # As the client typed it, or "". The reply echoes it.
     model: ModelName
     messages: tuple[Message, ...]
-    tools: tuple[Tool, ...]
-    allowed_tools: frozenset[str]  # The names of those that the model may call this time.
-    server_tools: tuple[JsonObject, ...]  # Definitions of tools that only their maker's servers can run.
-    tool_choice: str | None  # "auto", "none" or "required".
-    forced_tool: str  # With "required": the one tool that must be called, or "" for any.
-    thinking: Thinking  # What the body's fields say. The model's name may say something too.
-    stream: bool
-    mirror: str  # "think", "details", or "" for none.
-    wants_usage: bool
-    wants_json: bool
-    format_instruction: str  # Tells the model what JSON to write. It is "" if the chat already does.
-    is_legacy: bool  # The client sent `functions`, so it reads `function_call`.
-    cursor_params: Mapping[str, str]
-    parameters: JsonObject  # All other fields, checked.
-    session_id: str
-    notes: tuple[str, ...]  # What was changed on the way in, for the log.
+    asked_model: str = ""  # As the client typed it. The reply echoes it.
+    tools: tuple[Tool, ...] = ()
+    allowed_tools: frozenset[str] = frozenset()  # The names of those that the model may call this time.
+    server_tools: tuple[JsonObject, ...] = ()  # Definitions of tools that only their maker's servers can run.
+    tool_choice: str | None = None  # "auto", "none", "required", or "named" for the one in `forced_tool`.
+    forced_tool: str = ""
+    thinking: Thinking = Thinking()  # What the body's fields say. The model's name may say something too.
+    response_format: JsonObject | None = None  # It is set if the client wants JSON.
+    cursor_params: Mapping[str, str] = field(default_factory=dict)
+    parameters: JsonObject = field(default_factory=dict)  # All other fields, checked.
+    session_id: str = ""
+    notes: tuple[str, ...] = ()  # What was changed on the way in, for the log.
+
+    # How the client wants the reply.
+    stream: bool = False
+    mirror: str = ""  # "think", "details", or "" for none.
+    wants_usage: bool = False
+    wants_metadata: bool = False  # A whole reply carries its reasoning in `cursor_metadata`.
+    is_legacy: bool = False  # The client sent `functions`, so it reads `function_call`.
 
     def with_model(self, model: ModelName) -> "ChatRequest":
         return replace(self, model=model, mirror="" if model.is_plain else self.mirror)
 
 
 @dataclass(frozen=True)
+class Toolset:
+    """The tools in the form that the provider gets, and under the names that it accepts."""
+
+    definitions: tuple[JsonObject, ...] = ()
+    choice: str | JsonObject | None = None
+    offered: frozenset[str] = frozenset()  # The names of those that the model may call.
+    client_names: Mapping[str, str] = field(default_factory=dict)  # Each tool's name at the client, by its name here.
+    custom: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Plan:
-    """How a backend will serve a request: with which model, which thinking, and the tools in its own form."""
+    """How a request will be served. Each later stage that changes something returns a new one."""
 
     request: ChatRequest
+    route: Route
     model: str
     thinking: Thinking  # `enabled` is decided by now.
-    messages: tuple[Message, ...]  # With past calls in the form in which the model made them.
+    messages: tuple[Message, ...]
     parameters: JsonObject
-    needs_reasoning: bool = False  # The model wants its earlier reasoning back.
-    call_ids: str = ""  # A pattern for the provider's own call ids, where they differ from DeepSeek's.
+    family: Family = UNKNOWN
+    tools: Toolset = Toolset()
+    lesson: Lesson = Lesson()
+    cut: int | None = None  # Up to this message the restored reasoning is left out. None keeps the chat's last cut.
     thinks_by_default: bool = False  # It thinks because of the settings, and not because the client asked.
-    thinking_as_metadata: bool = False  # A whole reply carries its reasoning in `cursor_metadata`.
-    empty_reasoning: str = ""  # What is sent for a turn that had no reasoning.
-    tools: tuple[JsonObject, ...] = ()
-    tool_choice: str | JsonObject | None = None
-    client_names: Mapping[str, str] = field(default_factory=dict)  # Each tool's name at the client, by its name here.
-    custom_tools: frozenset[str] = frozenset()
+    is_stand_in: bool = False  # The client asked for a model that no provider has.
     notes: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.route.label(self.model)
 
     @property
     def may_be_empty(self) -> bool:
         """A stop sequence may rightly end an answer before it begins, and a prefix may already be complete."""
         return "stop" in self.parameters or self.messages[-1].is_prefix
 
-    @property
-    def offered_tools(self) -> frozenset[str]:
-        """The names of the tools that the model may call."""
-        if isinstance(self.tool_choice, dict):
-            return frozenset([self.tool_choice["function"]["name"]])
-        offered = self.tools if self.tool_choice != "none" else ()
-        return frozenset(tool["function"]["name"] for tool in offered if tool["type"] == "function")
-
     def texts(self) -> Iterator[str]:
         """All that the model reads."""
-        yield to_text(self.tools)
+        yield to_text(self.tools.definitions)
         for message in self.messages:
             yield from (message.text, message.reasoning or "", *(call.arguments for call in message.calls))
 
 
-@dataclass(frozen=True)
-class UpstreamRequest:
-    """What goes to the backend, before it is encoded."""
+def last_user_message(messages: Sequence[Message]) -> int:
+    """Its index, or -1. The current round begins there."""
+    return next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), -1)
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One time that a model was asked. It is filled in while it runs, so that one cut short is still counted."""
 
     plan: Plan
-    messages: tuple[Message, ...]  # With their reasoning restored.
-    body: JsonObject
-    notes: tuple[str, ...] = ()
+    body: JsonObject  # What the backend was sent.
+    is_aside: bool = False  # It only described an image for the request.
+    is_billed: bool = False
+    usage: JsonObject | None = None
+    size: int = 0  # How many characters the model wrote.
 
 
 class CallPiece(NamedTuple):
@@ -241,11 +250,13 @@ class Delta(NamedTuple):
     extras: JsonObject | None = None  # Fields that are passed on unread, such as `refusal` and `annotations`.
     thinking_ms: int = 0  # Where the backend has measured it.
     note: str = ""  # Names a retry or a repair, for the log.
-    discarded_usage: JsonObject | None = None  # What an attempt used before it was asked again; {} if it did not say.
+    details: tuple[JsonObject, ...] = ()  # Pieces of `reasoning_details`, which the client never sees.
+    memo: JsonObject | None = None  # Fields to store with the reply.
+    attempt: Attempt | None = None  # An attempt begins, and the deltas that follow are its own.
 
     @property
     def has_output(self) -> bool:
-        return bool(self.reasoning or self.text or self.calls or self.finish or self.extras)
+        return bool(self.reasoning or self.text or self.calls or self.finish or self.extras or self.details)
 
     def with_note(self, note: str) -> "Delta":
         return self._replace(note="; ".join(filter(None, (self.note, note))))
@@ -259,42 +270,57 @@ class Reply:
         self.envelope: JsonObject = {}
         self.finish = ""
         self.usage: JsonObject | None = None
-        self.discarded_usages: list[JsonObject] = []
+        self.attempts: list[Attempt] = []
+        self.details: list[JsonObject] = []
+        self.memo: JsonObject = {}
         self.logprobs: object = None
         self.extras: JsonObject = {}
         self.notes: list[str] = []
         self.started_at = time.monotonic()
         self.thinking_ms = 0
         self.size = 0  # In characters.
-        self.discarded_size = 0  # How much of that came from the attempts before the last one.
         self._reasoning = StringIO()
         self._text = StringIO()
         self._calls: list[list[CallPiece]] = []
 
     def add(self, delta: Delta) -> None:
-        reasoning, text, calls, finish, usage, envelope, logprobs, extras, thinking_ms, note, discarded_usage = delta
+        reasoning, text, calls, finish, usage, envelope, logprobs, extras, thinking_ms, note, details, memo, attempt = (
+            delta
+        )
         if not self.has_started and delta.has_output:
             self.has_started, self.envelope = True, envelope or {}
-        self.size += self._reasoning.write(reasoning) + self._text.write(text)
+        size = self._reasoning.write(reasoning) + self._text.write(text)
         for piece in calls:
             if piece.position == len(self._calls):
                 self._calls.append([piece])
             else:
                 self._calls[piece.position].append(piece)
-            self.size += len(piece.id) + len(piece.name) + len(piece.arguments) + 1
+            size += len(piece.id) + len(piece.name) + len(piece.arguments) + 1
+        if attempt:
+            self.attempts.append(attempt)
+        if self.attempts:
+            self.attempts[-1].size += size
+            self.attempts[-1].usage = usage or self.attempts[-1].usage
         if extras:
             self._add_extras(extras)
+        if details:
+            self.details += details
+            size += len(to_text(details))
+        self.size += size
         if self.size > MAX_REPLY_SIZE:
             raise UpstreamError("The reply grew past 32 MiB, so the proxy stopped it.", transient=False)
         if note:
             self.notes.append(note)
-        if discarded_usage is not None:
-            self.discarded_usages.append(discarded_usage)
-            self.discarded_size = self.size
+        if memo:
+            self.memo = self.memo | memo
         self.finish = finish or self.finish
         self.usage = usage or self.usage
         self.logprobs = logprobs or self.logprobs
         self.thinking_ms += thinking_ms
+
+    @property
+    def last_attempt(self) -> Attempt | None:
+        return next((attempt for attempt in reversed(self.attempts) if not attempt.is_aside), None)
 
     def _add_extras(self, extras: JsonObject) -> None:
         """Each value is a text or a list, which continues the one before it."""
@@ -309,7 +335,22 @@ class Reply:
             Call(pieces[0].id, "".join(p.name for p in pieces), _fused("".join(p.arguments for p in pieces)))
             for pieces in self._calls
         )
-        return Message("assistant", _fused(self._text.getvalue()), calls, reasoning=_fused(self._reasoning.getvalue()))
+        text, reasoning = _fused(self._text.getvalue()), _fused(self._reasoning.getvalue())
+        memo = self.memo | ({"details": _joined(self.details[:])} if self.details else {})
+        return Message("assistant", text, calls, reasoning=reasoning, memo=to_text(memo) if memo else "")
+
+
+def _joined(details: list[JsonObject]) -> list[JsonObject]:
+    """As in OpenRouter's SDK, neighbouring texts become one item, and so do summaries. Other items stay whole."""
+    items = []
+    for kind, run in groupby(details, key=lambda item: item.get("type")):
+        pieces = list(run)
+        if kind in ("reasoning.text", "reasoning.summary"):
+            name = str(kind).removeprefix("reasoning.")
+            late = {key: piece[key] for piece in reversed(pieces) for key in ("signature", "format") if piece.get(key)}
+            pieces = [pieces[0] | late | {name: _fused("".join(as_text(piece.get(name)) for piece in pieces))}]
+        items += pieces
+    return items
 
 
 def _fused(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from .backends import Backend, Deltas
@@ -12,6 +12,7 @@ from .clients.request import parse_request
 from .errors import ProxyError, as_proxy_error
 from .messages import Profile, Reply
 from .reasoning.restore import Restorer
+from .routes import Caller
 from .settings.schema import Settings
 from .system.cancellation import Cancellation
 from .usage.accountant import Accountant
@@ -21,11 +22,9 @@ from .usage.accountant import Accountant
 class Incoming:
     """A chat request that the web layer has admitted. Its body has not been read yet."""
 
-    route: str
+    path: str  # With its method, for the log.
     user_agent: str
-    is_local: bool
-    presented_key: str  # What the client sent as its API key.
-    api_key: str  # What the backend gets: the same, or the one that the proxy holds.
+    caller: Caller
     deployment: str  # The model's name in an Azure-style address, or "".
     session_id: str
     read_body: Callable[[], bytes]
@@ -56,38 +55,39 @@ class Pipeline:
     accountant: Accountant
 
     def answer(self, incoming: Incoming, client: Responder) -> None:
-        profile = profiles.identify(incoming.user_agent)
-        outcome = self.accountant.begin(incoming.route, incoming.presented_key, incoming.is_local, profile)
+        outcome = self.accountant.begin(incoming.path, incoming.caller, profiles.identify(incoming.user_agent))
         try:
             # 1. Parse: any dialect becomes one checked request, with a history that a model accepts.
             body = incoming.read_body()
             outcome.body = body if self.accountant.keeps_bodies else b""
-            request = parse_request(body, self.settings, incoming.user_agent, incoming.deployment, incoming.session_id)
+            request = parse_request(
+                body, self.settings, incoming.caller, incoming.user_agent, incoming.deployment, incoming.session_id
+            )
             del body  # It holds the whole chat once more, and the answer may take minutes.
-            outcome.profile = profile = request.profile
+            self.accountant.note_client(outcome, request.profile)
 
-            # 2. Choose the model, its thinking and the form of its tools.
+            # 2. Choose the provider, the model, its thinking and the form of its tools.
             outcome.plan = plan = self.backend.choose(request)
             self.accountant.check_budget()
 
             # 3. Restore the reasoning that the client has dropped. If some is really lost, nothing is sent.
-            outcome.restoration = restoration = self.restorer.restore(plan, incoming.api_key)
+            outcome.restoration = restoration = self.restorer.restore(plan)
             if restoration.refusal:
                 raise restoration.refusal
 
             # 4. Send the request, and 5. relay the reply: store it, and rewrite it for this client.
-            outcome.upstream = upstream = self.backend.build(plan, restoration.messages)
+            plan = replace(plan, messages=restoration.messages)
             outcome.reply = reply = Reply()
-            writer = writer_for(plan)
-            with client.answering(request.stream) as cancellation, self.restorer.saving(restoration, reply) as save:
-                deltas = self.backend.send(upstream, incoming.api_key, cancellation)
+            writer, saving = writer_for(plan), self.restorer.saving(plan, restoration, reply)
+            with client.answering(request.stream) as cancellation, saving as save:
+                deltas = self.backend.send(plan, self.restorer.notebook(incoming.caller), cancellation)
                 with closing(relay(deltas, reply, writer, save, cancellation)) as rewritten:
                     for events in rewritten:
                         client.send_events(events)
             client.send_ending(writer.end(reply))
         except Exception as error:
             outcome.error = as_proxy_error(error)
-            client.send_failure(outcome.error, profile)
+            client.send_failure(outcome.error, outcome.profile)
         finally:
             # 6. Account: the log line, the totals, the status page and the trace.
             self.accountant.record(outcome)

@@ -21,7 +21,7 @@ from pathlib import Path
 from .support.client import Client, assistant, chat_body, result, system, user
 from .support.deepseek import FakeDeepSeek, Say, Silence, call, cut, end_early, refuse
 from .support.harness import COMMAND, Running, clean_environment
-from .support.interleaved_chats import Player, broken_limits
+from .support.interleaved_chats import IDS, Player, broken_limits
 from .support.loopback import free_port
 from .support.procfs import Usage
 
@@ -167,13 +167,13 @@ def faults_under_load(options):
     return soak.faults + [f"the proxy exited with {status}"] * (status != 0)
 
 
-def faults_in_matching(options, has_random_ids):
+def faults_in_matching(options, ids):
     with tempfile.TemporaryDirectory() as folder:
-        player = Player(Path(folder, "store"), options.seed, has_random_ids).play(options.turns)
+        player = Player(Path(folder, "store"), options.seed, ids).play(options.turns)
     names = ("turns", "wrong", "identical", "409", "lost call", "lost answer", "lost message")
     figures = ", ".join(f"{name}: {player.counts[name]:,}" for name in names)
-    print("With random ids:" if has_random_ids else "With ids like call_0:", figures, flush=True)
-    return broken_limits(player, has_random_ids)
+    print(f"With {ids} ids:", figures, flush=True)
+    return broken_limits(player, ids)
 
 
 def main():
@@ -186,7 +186,7 @@ def main():
     faults = faults_under_load(options) if options.seconds else []
     if options.turns:
         with ProcessPoolExecutor(2) as pool:
-            for found in pool.map(faults_in_matching, (options, options), (True, False)):
+            for found in pool.map(faults_in_matching, [options] * len(IDS), IDS):
                 faults += found
     print("\n".join(fault[:1500] for fault in faults[:10]) or "No fault.")
     return 1 if faults else 0

@@ -69,15 +69,41 @@ class Access(ProxyTest):
         with self.assertRaisesRegex(SetupError, "Set access_token"):
             self.start(api_key=KEY)
 
-    def test_a_watchdog_without_a_key_gets_the_models_but_another_key_does_not(self):
+    def test_a_watchdog_gets_the_models_with_any_key_or_none(self):
         self.status(KEY)
         for path in ("/v1/models", "/v1/models/deepseek-flash"):
             statuses = [self.client.get(path, key=key, headers=OUTSIDE).status for key in (None, KEY, OTHER)]
-            self.assertEqual(statuses, [200, 200, 403])
+            self.assertEqual(statuses, [200, 200, 200])
 
     def test_the_models_need_a_key_if_the_proxy_holds_one_or_has_a_token(self):
         for settings in ({"api_key": KEY}, {"access_token": ("one",)}):
             self.assertEqual(self.start(**settings).get("/v1/models", key=None, headers=OUTSIDE).status, 403)
+
+    def test_without_its_token_file_a_held_key_is_spent_for_nobody_outside(self):
+        self.start(api_key=KEY)
+        access.reset(self.store)
+        self.assertEqual([self.status(key) for key in (None, "", KEY)], [403, 403, 403])
+
+    def test_with_access_token_no_key_claims_the_url(self):
+        self.start(access_token=(KEY,))
+        self.assertEqual(self.status(KEY), 200)
+        self.start()
+        self.assertEqual(self.status(OTHER), 200)
+
+    def test_a_teammate_is_told_of_access_token_first(self):
+        self.status(KEY)
+        self.assertRegex(self.chat(key=OTHER, headers=OUTSIDE).error["message"], "set access_token.*--reset-access")
+
+    def test_an_unproven_caller_gives_up_its_place_once_its_answer_begins(self):
+        self.start({"unproven_requests": 1})
+        self.deepseek.will(Say("Thinking.", "Done.", after=2, then=(gate := Gate())))
+        first = Unfinished(
+            self.client.open("POST", "/v1/chat/completions", chat_body([user()]), headers=OUTSIDE), "Think"
+        )
+        access.reset(self.store)
+        self.assertEqual(self.status(OTHER), 200)
+        gate.set()
+        self.assertTrue(first.finish().is_done)
 
     def test_a_strangers_body_is_not_awaited(self):
         self.status(OTHER)
@@ -93,10 +119,11 @@ class Access(ProxyTest):
             {"Origin": "https://example.com"},
             {"Origin": "null"},
             *({name: "x"} for name in ("X-Forwarded-Host", "Forwarded", "Cf-Ray", "Tailscale-Funnel-Request")),
+            *({name: "x"} for name in ("Via", "X-Real-IP", "True-Client-IP", "CDN-Loop")),
         ):
             self.assertEqual([self.status(key, headers) for key in (None, KEY)], [403, 403], headers)
             self.assertEqual(self.client.get("/status.json", headers=headers).status, 403)
-        token = self.proxy.token
+        token = self.proxy.service.gate.token()
         self.start(api_key=KEY)
         self.assertEqual([self.status(token), self.status(None, {}), self.status("any", {})], [200] * 3)
         self.assertEqual({headers["Authorization"] for headers in self.deepseek.headers}, {f"Bearer {KEY}"})

@@ -12,13 +12,14 @@ from unittest import mock
 from deepseek_cursor_proxy.clients.profiles import UNKNOWN
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError, SetupError
 from deepseek_cursor_proxy.usage import ledger
-from deepseek_cursor_proxy.usage.costs import Attempt, Prices, Tokens, read_usage
+from deepseek_cursor_proxy.usage.costs import Charge, Prices, Tokens, read_usage
 
 from .support.accounts import AccountsTest, add_day, days_ago, usage
 from .support.client import CURSOR, KEY, OUTSIDE, assistant, result, system, user
 from .support.deepseek import Gate, Say, Silence, call, cut, refuse
 from .support.harness import SAMPLES
 from .support.loopback import eventually
+from .support.stages import CALLER, ROUTE
 
 MILLIONS = Tokens(cache_hit=1_000_000, cache_miss=2_000_000, output=3_000_000)
 PEAK = calendar.timegm((2026, 12, 21, 9, 59, 0))  # A Monday.
@@ -59,7 +60,7 @@ class Log(AccountsTest):
     def test_a_huge_error_is_cut_short_in_the_log_and_on_the_page(self):
         self.start()
         error = ProxyError(400, "invalid_request", f"The start. {'x' * 500_000} The end.")
-        self.proxy.service.accountant.record_refusal("POST /v1/chat/completions", KEY, True, UNKNOWN, True, error)
+        self.proxy.service.accountant.record_refusal("POST /v1/chat/completions", CALLER, UNKNOWN, True, error)
         for shown in (self.log, self.last()["remarks"]):
             self.assertRegex(shown, "The start.*characters left out.*The end")
             self.assertLess(len(shown), 6000)
@@ -232,7 +233,7 @@ class Costs(AccountsTest):
         self.sent(user())
         self.assertFigures(self.report()["days"][0], model="deepseek-v4-pro", cost_usd=None, unpriced=1)
         self.assertRegex(self.stats(), r"deepseek-v4-pro .* -\n(?s:.*)without a price")
-        self.assertFigures(self.state(), provider="DashScope", prices_as_of=None, api_key="Your DashScope API key")
+        self.assertFigures(self.state(), provider="DashScope", api_key="your DashScope API key")
         self.assertNotIn("cost=", self.log)
 
     def test_the_users_prices_apply_to_another_provider(self):
@@ -257,22 +258,25 @@ class Costs(AccountsTest):
 
 class Figures(unittest.TestCase):
     def test_peak_hours_cost_the_peak_price(self):
-        self.assertAlmostEqual(Prices().cost("deepseek-v4-pro", MILLIONS, PEAK), 0.044 + 2 * 1.32 + 3 * 3.96)
+        self.assertAlmostEqual(Prices().cost(ROUTE, "deepseek-v4-pro", MILLIONS, PEAK), 0.044 + 2 * 1.32 + 3 * 3.96)
 
     def test_other_hours_and_weekends_cost_the_off_peak_price(self):
         for off_peak in (PEAK + 60, PEAK - 24 * 3600):
-            self.assertAlmostEqual(Prices().cost("deepseek-flash", MILLIONS, off_peak), 0.003 + 2 * 0.15 + 3 * 0.6)
+            self.assertAlmostEqual(
+                Prices().cost(ROUTE, "deepseek-flash", MILLIONS, off_peak), 0.003 + 2 * 0.15 + 3 * 0.6
+            )
 
     @unittest.skipUnless(hasattr(time, "tzset"), "Windows cannot change the time zone of one process")
     def test_peak_hours_are_the_same_in_every_time_zone(self):
         self.addCleanup(time.tzset)
         with mock.patch.dict(os.environ, TZ="CST-8"):
             time.tzset()
-            self.assertAlmostEqual(Prices().cost("deepseek-flash", MILLIONS, PEAK), 0.006 + 2 * 0.3 + 3 * 1.2)
+            self.assertAlmostEqual(Prices().cost(ROUTE, "deepseek-flash", MILLIONS, PEAK), 0.006 + 2 * 0.3 + 3 * 1.2)
 
     def test_an_older_name_costs_what_flash_does(self):
         costs = {
-            Prices().cost(name, MILLIONS, PEAK) for name in ("deepseek-flash", "deepseek-v4-flash", "deepseek-chat")
+            Prices().cost(ROUTE, name, MILLIONS, PEAK)
+            for name in ("deepseek-flash", "deepseek-v4-flash", "deepseek-chat")
         }
         self.assertEqual(len(costs), 1)
 
@@ -284,12 +288,12 @@ class Figures(unittest.TestCase):
             {"cached_tokens": 200},
         ):
             attempt = read_usage({"prompt_tokens": 300, "completion_tokens": 7, **form})
-            self.assertEqual(attempt, Attempt(Tokens(200, 100, 7), reports_hits=True), form)
+            self.assertEqual(attempt, Charge(Tokens(200, 100, 7), reports_hits=True), form)
 
     def test_figures_that_cannot_be_true_count_as_none(self):
         for odd in (-1, "5", True, None, [], 10**30):
             attempt = read_usage({"prompt_tokens": odd, "completion_tokens": odd, "cost": odd})
-            self.assertEqual(attempt, Attempt(Tokens()), odd)
+            self.assertEqual(attempt, Charge(Tokens()), odd)
 
 
 class Stats(AccountsTest):
@@ -331,9 +335,9 @@ class Stats(AccountsTest):
         self.assertIn("No chats have been recorded", self.stats(by_chat=True))
         self.assertEqual(self.store.read_bytes(), before)
 
-    def test_the_migration_to_format_2_keeps_every_row(self):
+    def test_the_migration_from_format_1_keeps_every_row(self):
         self.load("store-format-1.sql")
-        queries = ("SELECT * FROM replies", "SELECT * FROM reply_keys")
+        queries = ("SELECT id, used_at, interrupted, reasoning_chars, turn FROM replies", "SELECT * FROM reply_keys")
         before = self.report(), *map(self.sql, queries)
         self.start(reasoning_cache_max_age_seconds=0)
         self.assertEqual((self.report(), *map(self.sql, queries)), before)
@@ -369,14 +373,14 @@ class StatusData(AccountsTest):
             self.state(),
             base_url=f"http://127.0.0.1:{self.client.port}/v1",
             models=["deepseek-v4-pro", "deepseek-flash"],
-            api_key="Your DeepSeek API key",
+            api_key="your DeepSeek API key",
         )
 
     def test_it_says_which_api_key_to_enter_without_showing_one(self):
         for settings, words in (
             ({"access_token": (KEY,)}, "which the access_token setting must list"),
-            ({"access_token": (KEY,), "api_key": HELD_KEY}, "One of the values of the access_token setting"),
-            ({"api_key": HELD_KEY}, "The token that the proxy printed"),
+            ({"access_token": (KEY,), "api_key": HELD_KEY}, "one from the access_token setting"),
+            ({"api_key": HELD_KEY}, "the token that"),
         ):
             self.start(**settings)
             self.assertIn(words, self.state()["api_key"])

@@ -1,6 +1,7 @@
 """The `daily_budget_usd` setting."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 from .support.accounts import AccountsTest, add_day, days_ago, usage
@@ -33,7 +34,9 @@ class DailyBudget(AccountsTest):
         self.start(daily_budget_usd=1)
         self.spend(125)
         self.assertOverBudget()
-        self.assertRegex(self.chat().error["message"], r"cost \$1.25, .* is \$1.00.* raise that setting .* midnight")
+        self.assertRegex(
+            self.chat().error["message"], r"cost \$1.25, .* is \$1.00.* config set daily_budget_usd .* midnight"
+        )
         self.assertFigures(self.report()["total"], requests=3, refused=2, cost_usd=1.25)
         self.assertIn("Today has cost $1.25 of a daily budget of $1.00.", self.stats({"daily_budget_usd": 1}))
 
@@ -43,6 +46,27 @@ class DailyBudget(AccountsTest):
         self.assertRefused(self.chat(headers=CURSOR), 400, "daily budget is used up")
         known_by_its_prompt = user("<user_info></user_info><user_query>Go.</user_query>")
         self.assertRefused(self.chat(known_by_its_prompt), 400, "daily budget is used up")
+
+    def test_midnight_ends_the_refusals_and_the_next_day_is_warned_of_again(self):
+        now = [time.time()]
+        self.start({"clock": lambda: now[0]}, daily_budget_usd=1)
+        self.spend(100)
+        self.assertOverBudget()
+        now[0] += 24 * 3600
+        self.assertEqual((self.state()["notices"], self.state()["state"]["words"]), ([], "Ready"))
+        self.spend(85)
+        self.stop()
+        self.assertEqual(self.logged("which is (.*?%)"), ["100%", "85%"])
+
+    def test_what_yesterday_left_waiting_for_the_store_does_not_count(self):
+        now = [time.time()]
+        self.start({"clock": lambda: now[0]}, daily_budget_usd=1)
+        with closing(sqlite3.connect(self.store, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            self.spend(100)
+            self.assertOverBudget()
+            now[0] += 24 * 3600
+            self.sent(user())
 
     def test_it_holds_across_a_restart_until_it_is_raised(self):
         self.spend(100)

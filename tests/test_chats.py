@@ -1,21 +1,12 @@
 """Cost by chat, and the cause of each lost context cache."""
 
 import gc
-import json
 import time
-from contextlib import closing
-from types import SimpleNamespace
 from unittest import mock
 
-from deepseek_cursor_proxy.clients.request import parse_request
 from deepseek_cursor_proxy.commands import stats
-from deepseek_cursor_proxy.messages import Delta, Message, Plan, Reply, Thinking, UpstreamRequest
-from deepseek_cursor_proxy.reasoning.restore import Restoration
-from deepseek_cursor_proxy.settings.schema import Settings
-from deepseek_cursor_proxy.system.database import Database
+from deepseek_cursor_proxy.messages import Message
 from deepseek_cursor_proxy.usage import chats
-from deepseek_cursor_proxy.usage.accountant import Accountant
-from deepseek_cursor_proxy.usage.ledger import Ledger
 
 from .support.accounts import AccountsTest, days_ago, usage
 from .support.client import CURSOR, KEY, system, tool, user
@@ -52,7 +43,7 @@ class LostCaches(ChatTest):
     def test_each_kind_of_change_has_its_cause(self):
         history = self.warm_chat()
         for words, messages, options in (
-            ("the model changed", history, {"model": "deepseek-flash"}),
+            ("the model or its provider changed", history, {"model": "deepseek-flash"}),
             ("user_id changed", history, {"user_id": "someone"}),
             ("thinking was switched", history, {"tool_choice": "required"}),
             ("system text changed", [system("Plan."), *history[1:]], {"tools": [tool(), tool("plan")]}),
@@ -79,15 +70,55 @@ class LostCaches(ChatTest):
         self.assertEqual(self.causes(), {"provider": 1})
 
     def test_the_providers_loss_after_a_long_pause_names_the_pause(self):
-        five_hours_ago = SimpleNamespace(time=lambda: time.time() - 5 * 3600, monotonic=time.monotonic)
-        with mock.patch("deepseek_cursor_proxy.usage.accountant.time", five_hours_ago):
-            history = self.warm_chat()
+        now = [time.time()]
+        self.start({"clock": lambda: now[0]})
+        history = self.warm_chat()
+        now[0] += 5 * 3600
         self.step(history, 0, 10_500)
         self.assertLogged(r"provider no longer had it \(after a pause of 5.0 hours\)")
 
-    def test_after_a_restart_the_loss_is_counted_and_its_cause_is_unknown(self):
+    def test_a_cause_is_named_after_a_restart_and_stays_with_its_chat(self):
         history = self.warm_chat()
         self.start()
+        history = self.step(history, 0, 10_500, model="deepseek-v4-pro:max")
+        self.start()
+        self.step([*history[:3], {**history[3], "content": "x"}, *history[4:]], 0, 10_600, model="deepseek-v4-pro:max")
+        (chat,) = self.report()["chats"]
+        self.assertEqual(
+            {loss["cause"]: loss["tokens"] for loss in chat["cache_losses"]}, {"effort": 10_240, "edit": 10_496}
+        )
+        self.assertFigures(chat, efforts=["high", "max"], providers=["DeepSeek"])
+        self.assertRegex(
+            self.stats(by_chat=True), rf"{chat['chat']}.*\n.*high, max.*\n.*an earlier message.*\n.*effort"
+        )
+
+    def test_a_first_message_that_is_sent_again_with_another_effort_stays_one_chat(self):
+        for number, between in enumerate((lambda: None, self.start), 1):
+            self.step([user(f"Task {number}")], 0, 10_000)
+            between()
+            self.step([user(f"Task {number}")], 0, 10_000, model="deepseek-v4-pro:max")
+            self.assertEqual((self.causes(), self.steps()), ({"effort": number}, [2] * number))
+
+    def test_the_same_first_message_is_a_new_chat_if_anything_else_differs_or_it_is_old(self):
+        now = [time.time()]
+        self.start({"clock": lambda: now[0]})
+        for model in ("deepseek-v4-pro", "deepseek-v4-pro", "deepseek-flash:max"):
+            self.step([user()], 0, 10_000, model=model)
+        now[0] += 3700
+        self.step([user()], 0, 10_000, model="deepseek-v4-pro:low")
+        self.assertEqual((self.causes(), self.steps()), ({}, [1, 1, 1, 1]))
+
+    def test_a_new_api_key_is_named_as_the_cause(self):
+        self.start(api_key="sk-old")
+        history = self.warm_chat()
+        self.start(api_key="sk-new")
+        self.step(history, 0, 10_500)
+        self.assertEqual(self.causes(), {"api_key": 1})
+
+    def test_after_a_step_of_an_earlier_release_the_cause_is_unknown(self):
+        history = self.warm_chat()
+        self.start()
+        self.sql("UPDATE chats SET last_prompt = x''")
         self.step(history, 0, 10_500, model="deepseek-v4-pro:max")
         self.assertFigures(self.report()["cache_losses"][0], cause="unknown", tokens=10_240)
 
@@ -173,21 +204,6 @@ class CostByChat(ChatTest):
         self.step(history, 10_240, 100)
         self.assertEqual((self.steps(days=1), self.steps(days=2)), ([1], [3]))
 
-    def test_on_the_cursor_backend_a_session_is_a_chat_and_deepseeks_prices_do_not_apply(self):
-        settings = Settings(backend="cursor")
-        with closing(Database(self.store, 1)) as database:
-            accountant = Accountant(settings, Ledger(database))
-            for session_id in ("one", "two", "one"):
-                request = parse_request(json.dumps({"messages": [user()]}).encode(), settings, "", "", session_id)
-                outcome = accountant.begin("POST /v1/chat/completions", KEY, True, request.profile)
-                outcome.plan = plan = Plan(request, "deepseek-v4-pro", Thinking(False), request.messages, {})
-                outcome.restoration = Restoration(plan, plan.messages)
-                outcome.upstream, outcome.reply = UpstreamRequest(plan, plan.messages, {}), Reply()
-                outcome.reply.add(Delta(text="Done.", finish="stop", usage=usage(0, 5000)))
-                accountant.record(outcome)
-        rows = self.report()["chats"]
-        self.assertEqual([(chat["steps"], chat["cost_usd"]) for chat in rows], [(2, None), (1, None)])
-
     def test_no_message_stays_in_memory_after_its_request(self):
         self.step(self.step([user("KEEP-ME-NOT")], 0, 100), 0, 100)
 
@@ -196,3 +212,48 @@ class CostByChat(ChatTest):
             return not any(message.text == "KEEP-ME-NOT" for message in held)
 
         eventually(is_forgotten)
+
+
+class Titles(AccountsTest):
+    OPENING = (
+        system(),
+        user("<user_info>\nOS Version: win32\nWorkspace Path: c:\\Users\\me\\shop\\\n</user_info>"),
+        user("<attached_files>x</attached_files><user_query>\nFix   the\ncart. </user_query>"),
+    )
+
+    def titles(self):
+        return [(chat["title"], chat["folder"]) for chat in self.report()["chats"]]
+
+    def test_by_default_no_word_of_a_prompt_is_stored(self):
+        self.step(self.OPENING, 0, 100)
+        self.assertEqual((self.titles(), self.sql("SELECT * FROM titles")), ([(None, None)], []))
+
+    def test_a_chat_keeps_its_first_words_and_its_folder_through_a_summary(self):
+        self.start(chat_titles=True)
+        history = self.step(self.OPENING, 0, 100)
+        self.step([user("[Previous conversation summary]"), *history[3:]], 0, 100)
+        self.assertEqual(self.titles(), [("Fix the cart.", "shop")])
+        self.assertIn("shop: Fix the cart.", self.stats(by_chat=True))
+
+    def test_a_title_is_short_holds_no_api_key_and_stays_text(self):
+        self.start(chat_titles=True)
+        self.step([user(f"\x1b[2J\ud83d {KEY} " + "word " * 50)], 0, 100)
+        ((title, folder),) = self.titles()
+        self.assertEqual((title[:16], title[-1], len(title), folder), ("\x1b[2J\ufffd [key] word", "…", 60, None))
+        self.assertNotIn("\x1b", self.stats(by_chat=True))
+
+    def test_titles_expire_with_replies(self):
+        now = [time.time()]
+        self.start({"clock": lambda: now[0]}, chat_titles=True, reasoning_cache_max_age_seconds=1000)
+        self.step(self.OPENING, 0, 100)
+        self.assertEqual(len(self.sql("SELECT * FROM titles")), 1)
+        now[0] += 1001
+        eventually(lambda: not self.sql("SELECT * FROM titles"))
+
+    def test_clearing_the_reasoning_erases_them_from_the_file(self):
+        self.start(chat_titles=True)
+        self.step(self.OPENING, 0, 100)
+        self.stop()
+        self.assertEqual(self.run_command("--clear-reasoning-cache")[0], 0)
+        self.assertEqual(self.titles(), [(None, None)])
+        self.assertNotIn(b"the cart", self.store.read_bytes())

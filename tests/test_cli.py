@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from deepseek_cursor_proxy import cli
 from deepseek_cursor_proxy.commands.serve import instructions
 from deepseek_cursor_proxy.errors import SettingsError
-from deepseek_cursor_proxy.settings.schema import DECLARATIONS, Settings
+from deepseek_cursor_proxy.settings.schema import DECLARATIONS, ProviderSettings
 from deepseek_cursor_proxy.settings.sources import flag_of
 
 from .support.harness import ProxyTest
@@ -111,9 +111,10 @@ class LogFile(ProxyTest):
         self.assertIn("Cannot write the log file", output)
 
 
-class StartUp(unittest.TestCase):
-    def printed(self, token=None, **settings):
-        return "\n".join(instructions(Settings(**settings), "127.0.0.1:1", token))
+class StartUp(ProxyTest):
+    def printed(self, **settings):
+        self.start(**settings)
+        return "\n".join(instructions(self.proxy.service, "127.0.0.1:1"))
 
     def test_it_speaks_of_the_provider_in_use(self):
         text = self.printed(base_url="https://openrouter.ai/api/v1")
@@ -128,6 +129,7 @@ class StartUp(unittest.TestCase):
             ({}, "your DeepSeek API key\n"),
             ({"access_token": ("a",)}, "which the access_token setting must list"),
             ({"access_token": ("a",), "api_key": "b"}, "one from the access_token setting"),
-            ({"token": "dcp-1", "api_key": "b"}, "dcp-1 (on this machine"),
+            ({"api_key": "b"}, "API key:   dcp-"),
+            ({"added": {"kimi": ProviderSettings(api_key="b")}}, "the added providers need this instead: dcp-"),
         ):
             self.assertIn(words, self.printed(**settings))

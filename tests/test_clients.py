@@ -87,7 +87,7 @@ class Cursor(ProxyTest):
         self.start({"retry_budget": 0})
         self.deepseek.otherwise = refuse(503, "Busy.")
         headers = agent("Go-http-client/2.0")
-        self.assertRefused(self.chat(*CURSORS_PROMPT, headers=headers), 400, "Busy. (HTTP 503)")
+        self.assertRefused(self.chat(*CURSORS_PROMPT, headers=headers), 400, "minutes. (HTTP 503)")
         self.assertRefused(self.chat(*CURSORS_PROMPT[:2], headers=headers), 503, "Busy.")
         self.assertRefused(self.chat(system("<user_info><user_query>"), user(), headers=headers), 503, "Busy.")
 

@@ -307,7 +307,7 @@ class OnAFakeBridge(CursorContract, ProxyTest):
         self.assertRegex(output, r"ok +Model +gpt-5.5 is offered")
 
 
-class OnTheDeepSeekBackend(ProxyTest):
+class OnTheChatBackend(ProxyTest):
     def test_there_are_no_sessions(self):
         self.assertRefused(self.client.get("/v1/sessions"), 404, "Only the Cursor backend")
         answer = self.chat(headers={"X-Cursor-Session-ID": "a"}, stream=False)
@@ -320,5 +320,5 @@ class OnTheDeepSeekBackend(ProxyTest):
     def test_no_module_of_the_cursor_backend_is_loaded(self):
         script = "import sys, deepseek_cursor_proxy.commands.serve; print(*sys.modules)"
         modules = subprocess.run([sys.executable, "-S", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
-        self.assertIn("web.sessions", modules)
+        self.assertIn("web.handler", modules)
         self.assertNotIn("backends.cursor", modules)

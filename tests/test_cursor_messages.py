@@ -8,7 +8,8 @@ from deepseek_cursor_proxy.backends.cursor import levels, rpc
 from deepseek_cursor_proxy.backends.cursor.prompt import bridge_message
 from deepseek_cursor_proxy.backends.cursor.seen import Seen
 from deepseek_cursor_proxy.errors import BadRequest, UpstreamError
-from deepseek_cursor_proxy.messages import EFFORTS, Call, Image, Message, ModelInfo, ModelParameter, Thinking
+from deepseek_cursor_proxy.families import EFFORTS
+from deepseek_cursor_proxy.messages import Call, Image, Message, ModelInfo, ModelParameter, Thinking
 
 from .support.bridge import CATALOGUE
 

@@ -40,7 +40,7 @@ class DoctorTest(ProxyTest):
 
     def port_with_tunnel(self, **state):
         port = self.client.port
-        self.proxy.service.tunnel_state = lambda: {"kind": "ngrok", "url": "", "problem": "", **state}
+        self.proxy.server.tunnel_state = lambda: {"kind": "ngrok", "url": "", "problem": "", **state}
         return port
 
 

@@ -11,17 +11,12 @@ import re
 import unittest
 from itertools import chain
 
+from deepseek_cursor_proxy.backends.chat.stream import StreamReader
 from deepseek_cursor_proxy.backends.cursor import rpc
-from deepseek_cursor_proxy.backends.deepseek.backend import DeepSeekBackend
-from deepseek_cursor_proxy.backends.deepseek.providers import DEEPSEEK
-from deepseek_cursor_proxy.backends.deepseek.stream import StreamReader
 from deepseek_cursor_proxy.clients.replies import StreamWriter, WholeWriter
-from deepseek_cursor_proxy.clients.request import parse_request
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError
-from deepseek_cursor_proxy.limits import Limits
 from deepseek_cursor_proxy.messages import Delta, Reply
 from deepseek_cursor_proxy.settings import formats, sources
-from deepseek_cursor_proxy.settings.schema import Settings
 from deepseek_cursor_proxy.system.jsontext import encode
 from deepseek_cursor_proxy.web import framing
 
@@ -29,10 +24,10 @@ from .support import messy
 from .support.deepseek import Say, call
 from .support.harness import SAMPLES
 from .support.leaks import BLOCK, FLASH_BLOCK, relayed
+from .support.stages import ROUTE, built, planned
 
 CASES = int(os.environ.get("FUZZ_CASES", "400"))
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
-BACKEND = DeepSeekBackend(Settings(), Limits())  # It connects only when it sends.
 SPLINTERS = (
     *(bytes([byte]) for byte in b"\"'\\#:{}[],\n\r\x00\xff -=~"),
     b"\\ud83d",
@@ -89,7 +84,7 @@ class Fuzz(unittest.TestCase):
     def test_upstream_replies(self):
         say = Say("Hm.", "So.", [call(), call("patch", '{"input": "a\\n\\ud83d\\ude42"}')])
         body = b'{"input": "x", "stream": true, "tools": [{"type": "custom", "name": "patch"}]}'
-        plan = BACKEND.choose(parse_request(body, Settings()))
+        plan = planned(body)
 
         def make(rng):
             if rng.random() < 0.5:
@@ -98,7 +93,12 @@ class Fuzz(unittest.TestCase):
             return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
 
         def relay(data):
-            reply, reader, writer, shown = Reply(), StreamReader(DEEPSEEK, is_whole=False), StreamWriter(plan), ""
+            reply, reader, writer, shown = (
+                Reply(),
+                StreamReader(ROUTE, plan.family, is_whole=False),
+                StreamWriter(plan),
+                "",
+            )
             for delta in chain(reader.read([data]), reader.ending()):
                 reply.add(delta)
                 shown += writer.write(delta)
@@ -136,7 +136,6 @@ class Fuzz(unittest.TestCase):
             return json.dumps(messy.with_wrong_types(body, rng)).encode()
 
         def prepare(data):
-            plan = BACKEND.choose(parse_request(data, Settings()))
-            json.loads(encode(BACKEND.build(plan, plan.messages).body))
+            json.loads(encode(built(data)))
 
         self.fuzz(make, prepare)

@@ -46,7 +46,7 @@ class Routes(ProxyTest):
 
     def test_the_routes_of_codex_and_claude_code_say_where_to_go(self):
         for path in ("/v1/responses", "/v1/messages"):
-            self.assertRefused(self.client.post(BODY, path), 404, "can use DeepSeek directly")
+            self.assertRefused(self.client.post(BODY, path), 404, "ANTHROPIC_BASE_URL=https://api.deepseek.com")
 
     def test_a_host_that_is_no_name_is_not_quoted(self):
         answer = self.client.get("/nothing", headers={"Host": "<b>"})
@@ -189,7 +189,7 @@ class Limits(ProxyTest):
         self.assertLogged(" 499 ")
 
     def test_a_client_that_stops_reading_is_dropped(self):
-        self.start({"stalled_client": 0.1})
+        self.start({"stalled_client": 0.1}, repair_replies=False)
         self.deepseek.will(Say("", "x" * 20_000_000, piece=1_000_000))
         self.addCleanup(self.client.open("POST", "/v1/chat/completions", chat_body([user()])).close)
         self.assertLogged(" 499 ")
@@ -248,9 +248,9 @@ class Stopping(ProxyTest):
         self.assertRegex(self.until_closed(sock), rb"(?s)\AHTTP/1.1 503 .*shutting_down")
 
     def test_a_request_between_its_upload_and_its_answer_is_ended_too(self):
-        client = ClientConnection(self.connect(), QUICK, 300)
+        client = ClientConnection(self.connect(), QUICK)
         client.interrupt(ProxyError(503, "shutting_down", "Stopped."))
-        with client.cancellable() as cancellation, self.assertRaisesRegex(ProxyError, "Stopped"):
+        with client.cancellable(300) as cancellation, self.assertRaisesRegex(ProxyError, "Stopped"):
             cancellation.check()
 
     def test_an_idle_connection_is_closed(self):

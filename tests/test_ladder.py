@@ -9,6 +9,7 @@ from deepseek_cursor_proxy.reasoning.ladder import StoredReply
 ID, OTHER_ID, THIRD_ID = (f"call_00_{letter * 20}1234" for letter in "ABC")
 AGENT, PLAN = Message("system", "Agent."), Message("system", "Plan.")
 SUMMARY = Message("user", "[Previous conversation summary] Much was done.")
+SCOPE = fingerprints.scope_of("key")
 LONG_ANSWER = "I changed a.py, and all of its tests pass now, too."
 
 
@@ -36,22 +37,23 @@ class LadderTest(unittest.TestCase):
         """Store the chat's last message as the reply to the others."""
         self.count += 1
         reply = StoredReply(chat[-1]._replace(reasoning=reasoning), is_interrupted, self.count)
-        for fingerprint in fingerprints.of_reply(fingerprints.locate(chat[:-1], "key", effort).reply, chat[-1]):
+        for fingerprint in fingerprints.of_reply(fingerprints.locate(chat[:-1], SCOPE, effort).reply, chat[-1]):
             self.store.setdefault(fingerprint, []).append(reply)
 
     def lookup(self, wanted):
         return {fingerprint: self.store[fingerprint] for fingerprint in wanted if fingerprint in self.store}
 
     def match(self, chat, api_key="key", effort="high"):
-        located = fingerprints.locate(chat, api_key, effort)
-        turns = {index: chat[index] for index in located.positions}
-        exact = ladder.match_exactly(located.exact, self.lookup)
-        return turns, ladder.match_the_rest(ladder.LOWER_RUNGS, turns, located.positions, exact, self.lookup)
+        turns = ladder.match_exactly(
+            chat, fingerprints.locate(chat, fingerprints.scope_of(api_key), effort), self.lookup
+        )
+        for rung in ladder.LOWER_RUNGS:
+            turns = ladder.match_on(rung, turns, self.lookup)
+        return turns
 
     def found(self, *chat, **options):
         """For each turn, the rung and the reasoning, or None."""
-        turns, matches = self.match(chat, **options)
-        return [(m.rung.name, m.reply.turn.reasoning) if (m := matches.get(index)) else None for index in turns]
+        return [turn.reply and (turn.rung.name, turn.reply.turn.reasoning) for turn in self.match(chat, **options)]
 
 
 class Rungs(LadderTest):
@@ -123,13 +125,13 @@ class Rungs(LadderTest):
         self.assertEqual(self.found(user(), reads("x"), result("x"), answer()), [None, ("place", "R")])
 
     def test_ids_that_a_client_numbers_itself_survive_a_mode_switch_once_they_were_seen(self):
-        position = fingerprints.locate((AGENT, user()), "key", "high").reply
+        position = fingerprints.locate((AGENT, user()), SCOPE, "high").reply
         stored = reads()._replace(reasoning="R")
         self.store = dict.fromkeys(fingerprints.of_matched(position, reads("x"), stored), (StoredReply(stored),))
         self.assertEqual(self.found(PLAN, user(), reads("x")), [("place", "R")])
 
     def test_a_reply_with_the_clients_own_ids_gains_no_fingerprint_that_look_alikes_lack(self):
-        position = fingerprints.locate((AGENT, user()), "key", "high").reply
+        position = fingerprints.locate((AGENT, user()), SCOPE, "high").reply
         turn = reads("call_0")
         self.assertEqual(fingerprints.of_matched(position, turn, turn), fingerprints.of_reply(position, turn))
 
@@ -233,17 +235,19 @@ class Meanings(unittest.TestCase):
 
 class Wording(LadderTest):
     def restored(self, *chat):
-        return list(ladder.restored(*self.match(chat)).values())
+        return [turn.message for turn in ladder.restored(self.match(chat))]
 
     def test_a_stopped_turn_loses_the_mirror_that_it_was_given_before_the_mirror_was_turned_off(self):
         self.save("R", user(), Message("assistant", "First this, then that."))
         stopped = Message("assistant", "<think>\nR\n</think>\n\nFirst this")
-        self.assertEqual(self.restored(user(), stopped), [Message("assistant", "First this", reasoning="R")])
+        self.assertEqual(
+            self.restored(user(), stopped), [Message("assistant", "First this", reasoning="R", is_restored=True)]
+        )
 
     def test_a_stopped_turn_keeps_a_block_that_the_model_wrote_itself(self):
         self.save("R", user(), Message("assistant", "<think>\nA tag\n</think>\n\nFirst this, then that."))
         stopped = Message("assistant", "<think>\nA tag\n</think>\n\nFirst this")
-        self.assertEqual(self.restored(user(), stopped), [stopped._replace(reasoning="R")])
+        self.assertEqual(self.restored(user(), stopped), [stopped._replace(reasoning="R", is_restored=True)])
 
     def test_only_the_calls_that_mean_the_same_get_the_stored_wording(self):
         stored = (Call(ID, "read", '{"n": 1}'), Call(OTHER_ID, "read", '{"n": 2}'))
@@ -260,7 +264,7 @@ class Wording(LadderTest):
 
 class Pieces(LadderTest):
     def joined(self, *chat):
-        return list(pieces.joined(chat, *self.match(chat))[0].values())
+        return [turn.message for turn in pieces.joined(chat, self.match(chat))]
 
     def test_pieces_with_counted_ids_are_joined(self):
         whole = Message("assistant", "Both.", reads("call_0").calls + reads("call_1").calls)
@@ -288,4 +292,40 @@ class Pieces(LadderTest):
         self.save("R2", user(), reads(OTHER_ID))
         merged = Message("assistant", calls=tuple(reads(id).calls[0] for id in (ID, OTHER_ID, THIRD_ID)))
         chat = [merged, *map(result, (ID, OTHER_ID, THIRD_ID))]
-        self.assertEqual(pieces.separated(chat, fingerprints.locate(chat, "key", "high").positions, self.lookup), chat)
+        self.assertEqual(pieces.separated(chat, self.match(chat), self.lookup), chat)
+
+
+class Doubt(LadderTest):
+    def test_a_chat_that_a_summary_has_cut_down_never_gets_the_reasoning_of_one_that_began_so(self):
+        rounds = [(user(f"Step {number}."), answer("All tests pass.")) for number in range(3)]
+        for tail in (
+            [user(), reads("call_0")],
+            *([one for pair in rounds[:count] for one in pair] for count in (1, 2, 3)),
+        ):
+            with self.subTest(messages=len(tail)):
+                self.setUp()
+                self.save("A", AGENT, *tail)
+                self.assertEqual(self.found(PLAN, *tail)[-1], ("thread", "A"))
+                self.save("B", AGENT, user("Earlier."), reads(), result(), *tail)
+                self.assertIsNone(self.found(PLAN, *tail)[-1])
+
+    def test_a_first_round_is_in_doubt_if_its_rivals_cannot_be_read(self):
+        self.save("A", AGENT, user(), answer())
+        self.store[fingerprints.by_words(fingerprints.locate([user()], SCOPE, "").reply.round)] = []
+        self.assertEqual(self.found(PLAN, user(), answer()), [None])
+
+    def test_a_short_answer_of_a_longer_chat_disputes_but_never_wins(self):
+        self.save("B", AGENT, user("Earlier."), answer("So."), user(), answer())
+        self.assertEqual(self.found(PLAN, user(), answer()), [None])
+
+    def test_equal_turns_with_equal_reasoning_are_each_restored(self):
+        for reasoning in ("Same", ""):
+            for chat in (
+                [user(), reads("call_0"), result("call_0"), reads("call_0")],
+                [user(), answer(), user(), answer()],
+            ):
+                with self.subTest(reasoning=reasoning, calls=bool(chat[1].calls)):
+                    self.setUp()
+                    self.save(reasoning, AGENT, *chat[:2])
+                    self.save(reasoning, AGENT, *chat)
+                    self.assertEqual(self.found(PLAN, *chat), [("thread", reasoning)] * 2)

@@ -7,8 +7,8 @@ import unittest
 from unittest import mock
 from urllib.parse import quote
 
-from deepseek_cursor_proxy.backends.deepseek import markup
-from deepseek_cursor_proxy.backends.deepseek.markup import with_leaked_calls
+from deepseek_cursor_proxy.backends.chat import markup
+from deepseek_cursor_proxy.backends.chat.markup import with_leaked_calls
 from deepseek_cursor_proxy.errors import UpstreamError
 from deepseek_cursor_proxy.messages import CallPiece, Delta
 

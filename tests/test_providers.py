@@ -3,15 +3,15 @@
 import json
 import unittest
 
-from deepseek_cursor_proxy.backends.deepseek.backend import DeepSeekBackend, model_names
-from deepseek_cursor_proxy.backends.deepseek.providers import PROVIDERS, provider_for
-from deepseek_cursor_proxy.backends.deepseek.refusals import refusal
-from deepseek_cursor_proxy.backends.deepseek.transport import listed_models
-from deepseek_cursor_proxy.clients.request import parse_request
+from deepseek_cursor_proxy.backends.chat.enquiries import listed_models
+from deepseek_cursor_proxy.backends.chat.refusals import refusal
 from deepseek_cursor_proxy.errors import SettingsError
-from deepseek_cursor_proxy.limits import Limits
+from deepseek_cursor_proxy.names import offered
+from deepseek_cursor_proxy.providers import PROVIDERS
+from deepseek_cursor_proxy.routes import routes_of
 from deepseek_cursor_proxy.settings.schema import Settings
 
+from .support import stages
 from .support.client import OUTSIDE, assistant, result, system, user
 from .support.deepseek import Say, call, refuse
 from .support.harness import ProxyTest
@@ -41,11 +41,23 @@ EXPECTED = {
         {"reasoning": {"enabled": False}},
     ),
     "nvidia": ("https://integrate.api.nvidia.com/v1", {"reasoning_effort": "high", **ON}, NO_EFFORT | OFF),
+    "kimi": ("https://api.moonshot.cn/v1", PAIR, DISABLED),
+    "glm": ("https://open.bigmodel.cn/api/coding/paas/v4", PAIR, DISABLED),
+    "mimo": ("https://token-plan-sgp.xiaomimimo.com/v1", PAIR, DISABLED),
+    "minimax": ("https://api.minimaxi.com/v1", PAIR, DISABLED),
     "ollama": ("http://127.0.0.1:11434/v1", EFFORT, NO_EFFORT),
     "vllm": (None, EFFORT | ON, NO_EFFORT | OFF),
     "sglang": (None, PAIR, DISABLED),
     "llamacpp": (None, EFFORT | ON, NO_EFFORT | OFF),
 }
+
+
+def provider_for(settings):
+    return routes_of(settings)[""].provider
+
+
+def model_names(settings):
+    return offered(routes_of(settings), settings)
 
 
 def at(provider, **settings):
@@ -54,10 +66,8 @@ def at(provider, **settings):
 
 def built(provider, settings=None, **fields):
     """The body for this provider. Nothing is sent."""
-    settings = at(provider, **settings or {})
-    backend = DeepSeekBackend(settings, Limits())
-    plan = backend.choose(parse_request(json.dumps({"messages": [user()], **fields}).encode(), settings))
-    return backend.build(plan, plan.messages).body
+    body = stages.built(fields, at(provider, **settings or {}))
+    return {name: value for name, value in body.items() if name != "max_tokens"}
 
 
 class Table(unittest.TestCase):
@@ -126,7 +136,7 @@ class Table(unittest.TestCase):
         self.assertEqual(listed_models(b"<html>"), [])
 
     def test_the_names_to_enter_are_the_providers_own(self):
-        self.assertEqual(model_names(at("nvidia")), ["deepseek-ai/deepseek-v4-pro"])
+        self.assertEqual(model_names(at("nvidia")), ["deepseek-ai/deepseek-v4.1-flash"])
 
     def test_every_spelling_of_flash_sees_images(self):
         for name in (
@@ -151,7 +161,7 @@ class Table(unittest.TestCase):
 
 class Errors(unittest.TestCase):
     def error(self, status, body):
-        return refusal(status, json.dumps(body).encode(), provider_for(at("openrouter")))
+        return refusal(status, json.dumps(body).encode(), routes_of(at("openrouter"))[""])
 
     def test_the_real_cause_is_taken_from_where_the_provider_hides_it(self):
         for details in ({"metadata": {"raw": "No such tool."}}, {"param": "No such tool."}):
@@ -161,7 +171,9 @@ class Errors(unittest.TestCase):
 
     def test_advice_names_the_provider_and_not_deepseek(self):
         for status in (401, 402, 429):
-            self.assertRegex(self.error(status, {"detail": "No."}).message, r"(?i)^No\. -- (?!.*deepseek).*OpenRouter")
+            self.assertRegex(
+                self.error(status, {"detail": "No."}).message, r"(?i)^No\. -- (?!.*deepseek[^-]).*OpenRouter"
+            )
 
     def test_an_empty_account_is_not_retried_even_under_a_429(self):
         error = self.error(429, {"error": {"code": "1113", "message": "Insufficient balance"}})
@@ -204,7 +216,7 @@ class ThroughTheProxy(ProxyTest):
     def test_a_key_in_extra_headers_is_not_spent_for_a_stranger(self):
         self.start(extra_headers={"Authorization": "Bearer real-key"})
         self.assertEqual(self.chat(key="junk", headers=OUTSIDE).status, 403)
-        self.assertEqual(self.chat(key=self.proxy.token, headers=OUTSIDE).status, 200)
+        self.assertEqual(self.chat(key=self.proxy.service.gate.token(), headers=OUTSIDE).status, 200)
 
     def test_a_plain_word_in_extra_headers_is_no_secret(self):
         self.start(extra_headers={"X-Title": "deepseek"}).chat()

@@ -4,8 +4,8 @@ import json
 import random
 import unittest
 
-from deepseek_cursor_proxy.backends.deepseek.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
-from deepseek_cursor_proxy.backends.deepseek.repairs import until_a_loop, without_loop
+from deepseek_cursor_proxy.backends.chat.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
+from deepseek_cursor_proxy.backends.chat.repairs import until_a_loop, without_loop
 from deepseek_cursor_proxy.errors import UpstreamError
 from deepseek_cursor_proxy.messages import Delta, Image
 
@@ -149,9 +149,31 @@ class Refusals(ProxyTest):
         self.assertRefused(self.chat(), 400, "/summarize")
         self.assertEqual(len(self.deepseek.requests), 1)
 
-    def test_a_refusal_is_mended_only_once(self):
-        self.deepseek.will(overflow(815_000, 384_000), overflow(900_000, 233_576))
-        self.assertRefused(self.chat(max_tokens=384_000), 400, "900000 in the messages")
+    def test_refusals_are_mended_five_times_at_most(self):
+        self.deepseek.will(*(overflow(815_000 + step, 384_000) for step in range(6)))
+        self.assertRefused(self.chat(max_tokens=384_000), 400, "815005 in the messages")
+
+    def test_a_repair_never_raises_the_clients_limit(self):
+        self.deepseek.will(overflow(815_000, 384_000))
+        self.assertRefused(self.chat(max_tokens=233_576), 400, "maximum context length")
+
+    def test_the_room_is_also_sent_if_the_client_sent_no_limit(self):
+        self.deepseek.will(overflow(815_000, 384_000))
+        self.assertEqual(self.sent()["max_tokens"], 233_576)
+
+    def test_each_wording_for_missing_reasoning_is_tried_with_a_space_once(self):
+        for words in (
+            PASS_BACK,
+            "thinking is enabled but reasoning_content is missing",
+            "2 is missing reasoning_content",
+        ):
+            self.start()
+            self.deepseek.requests.clear()
+            self.deepseek.rules = lambda raw, words=words: words
+            self.assertRefused(self.chat(user(), assistant("Unknown."), user()), 400, words)
+            self.assertEqual(
+                [request["messages"][1]["reasoning_content"] for request in self.deepseek.requests], ["", " "]
+            )
 
     def test_a_refusal_is_not_mended_with_repairs_off(self):
         self.start(repair_replies=False)
@@ -201,7 +223,7 @@ class Refusals(ProxyTest):
 
 class Images(unittest.TestCase):
     def seen(self, url):
-        return image_or_note(Image(url), "user", "deepseek-flash")
+        return image_or_note(Image(url), "user")
 
     def test_a_whole_picture_is_sent_under_its_true_type(self):
         for kind, data in PICTURES.items():

@@ -426,7 +426,7 @@ class Missing(ProxyTest):
         self.assertLogged(r"missing=1 .*recovered: 1 turn")
 
     def test_the_409_says_how_to_go_on_after_a_change_of_api_key(self):
-        self.assertRefused(self.chat(*self.history), 409, "changed your API key")
+        self.assertRefused(self.chat(*self.history), 409, "changed the API key in your client")
 
     def test_the_recover_command_works_as_each_client_sends_it(self):
         for text in (
@@ -536,3 +536,41 @@ class Mirror(ProxyTest):
         halves = [event({"reasoning_content": half}) for half in ("\ud83d", "\ude42")]
         self.say(raw_stream(*halves, event({"content": "Hi"}, "stop")), user())
         self.assertEqual(self.restored(user(), assistant("Hi"), user()), ["🙂"])
+
+
+class OtherIds(ProxyTest):
+    def test_a_gateway_that_gives_our_call_another_makers_form_loses_no_reasoning(self):
+        item = call()
+        self.say(Say("Ours.", calls=[item]), user())
+        rewritten = renamed(item, item["id"].replace("call_00_", "toolu_"))
+        self.assertEqual(self.restored(user(), assistant("", rewritten), result(rewritten), user("More.")), ["Ours."])
+
+    def test_another_model_that_repeats_a_discarded_call_does_not_get_its_reasoning(self):
+        self.say(Say("Ours.", calls=[call()]), user())
+        theirs = call(id="toolu_01" + "aB3" * 8)
+        self.assertEqual(self.restored(user(), assistant("", theirs), result(theirs), user("More.")), [""])
+
+    def test_one_foreign_id_among_several_does_not_make_a_turn_another_models(self):
+        calls = (call(id="toolu_01" + "aB3" * 8), call())
+        self.assertMiss(user(), assistant("", *calls), *map(result, calls), user("More."))
+
+    def test_an_agents_own_call_is_told_from_the_providers_by_its_id(self):
+        for provider, id in (("vllm", "chatcmpl-tool-1f"), ("ollama", "call_ab12cd34"), ("llamacpp", "aB3" * 8)):
+            item = call(id=id)
+            chat = (user(), assistant("", item, reasoning_content=""), result(item))
+            self.start(provider="sglang")
+            self.sent(*chat)
+            self.start(provider=provider)
+            self.assertMiss(*chat)
+
+    def test_the_end_of_a_mirror_behind_a_clients_own_block_is_removed(self):
+        self.say(Say("R", "ANSWER"), user())
+        for opener in ("<think>R</think>", "<think>\nR\n</think>"):
+            sent = self.sent(user(), assistant(f"{opener}\n\n\n</think>\n\nANSWER"), user("More."))
+            self.assertEqual(sent["messages"][1], assistant("ANSWER", reasoning_content="R"))
+
+    def test_a_closing_tag_later_in_an_answer_stays(self):
+        text = "It ends in\n</think>\n\nas here."
+        self.assertEqual(
+            self.sent(user(), assistant(f"<think>\nR\n</think>\n\n{text}"), user())["messages"][1]["content"], text
+        )

@@ -6,10 +6,12 @@ import time
 import unittest
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from deepseek_cursor_proxy.commands import forget
 from deepseek_cursor_proxy.errors import SetupError
+from deepseek_cursor_proxy.reasoning.store import ReplyStore
 from deepseek_cursor_proxy.settings.schema import Settings
 from deepseek_cursor_proxy.system import database
 from deepseek_cursor_proxy.system.database import MIGRATIONS, Database, StoreUnavailable
@@ -132,6 +134,14 @@ class Format1(StoreTest):
     def test_a_newer_look_alike_does_not_replace_an_exact_match(self):
         self.say(Say("Newer.", "Same."), system(), user("Twice"))
         self.assertEqual(self.restored(*self.cases[0]["messages"]), ["R4b"])
+
+    def test_an_old_look_alike_never_takes_the_place_of_a_newer_reply(self):
+        longer = (system(), user("Earlier."), assistant("So."), user("Twice"))
+        old = self.cases[0]["messages"]
+        self.sql("DELETE FROM replies WHERE turn LIKE '%R4a%' OR CAST(turn AS TEXT) LIKE '%R4a%'")
+        summarised = (system("A summary."), *old[1:])
+        self.say(Say("Newer.", "Same."), *longer)
+        self.assertEqual(self.restored(*summarised), [""])
 
     def test_once_its_rows_are_gone_its_fingerprints_are_not_computed(self):
         self.sql("DELETE FROM replies")
@@ -280,7 +290,9 @@ class Locked(StoreTest):
         self.other.execute("BEGIN IMMEDIATE")
 
     def add(self, source):
-        self.database.write_or_keep(lambda connection: connection.execute("INSERT INTO imports VALUES (?)", (source,)))
+        self.database.write_or_keep(
+            lambda connection: connection.execute("INSERT INTO imports (source) VALUES (?)", (source,))
+        )
 
     def written(self):
         self.other.execute("ROLLBACK")
@@ -403,3 +415,45 @@ class FromTheOriginal(StoreTest):
         self.assertEqual(self.sql("SELECT * FROM reasoning_cache"), [])
         self.stop()
         self.assertNotIn(b"FORGET-ME", self.store.read_bytes())
+
+
+class Imported(StoreTest):
+    """The old fingerprints are computed only while an imported reply is left."""
+
+    def has_old_rows(self):
+        return ReplyStore(self.proxy.database, 0, 0).has_format_1_rows()
+
+    def test_they_stop_when_the_store_is_cleared(self):
+        self.load("reasoning_content.sql")
+        self.one_step("Newer")
+        self.assertTrue(self.has_old_rows())
+        self.assertEqual(self.run_command("--clear-reasoning-cache")[0], 0)
+        self.one_step("Newest")
+        self.assertFalse(self.has_old_rows())
+
+    def test_an_empty_cache_never_starts_them(self):
+        self.load("reasoning_content.sql")
+        self.sql("DELETE FROM reasoning_cache")
+        self.one_step("Newer")
+        self.assertFalse(self.has_old_rows())
+
+    def test_after_an_import_by_an_earlier_release_they_run_unless_that_cache_is_empty(self):
+        self.load("replies-format-2.sql")
+        self.sql("INSERT INTO imports VALUES ('reasoning_cache')")
+        self.start(reasoning_cache_max_age_seconds=0)
+        self.assertTrue(self.has_old_rows())
+        self.sql("CREATE TABLE reasoning_cache (reasoning, message_json)")
+        self.start(reasoning_cache_max_age_seconds=0)
+        self.assertFalse(self.has_old_rows())
+
+
+class FullDisk(StoreTest):
+    def test_a_start_that_fails_on_a_full_disk_says_so(self):
+        self.store.parent.mkdir()
+        for free, words in ((0, "the disk is full .* Free some space"), (10**9, "I/O error. Choose another file")):
+            with (
+                patch.object(database, "_migrate", side_effect=sqlite3.OperationalError("disk I/O error")),
+                patch("shutil.disk_usage", return_value=SimpleNamespace(free=free)),
+                self.assertRaisesRegex(SetupError, words),
+            ):
+                Database(self.store, 1)

@@ -3,15 +3,16 @@
 import json
 import unittest
 
-from deepseek_cursor_proxy.backends.deepseek.providers import DEEPSEEK
-from deepseek_cursor_proxy.backends.deepseek.stream import StreamReader, read_events
+from deepseek_cursor_proxy.backends.chat.stream import StreamReader, read_events
 from deepseek_cursor_proxy.errors import UpstreamError
+from deepseek_cursor_proxy.families import DEEPSEEK
 from deepseek_cursor_proxy.limits import MAX_REPLY_SIZE
 from deepseek_cursor_proxy.messages import Reply
 
 from .support.client import user
 from .support.deepseek import USAGE, Say, call, event, raw_stream
 from .support.harness import ProxyTest
+from .support.stages import ROUTE
 
 DONE = b"data: [DONE]\n\n"
 USAGE_ALONE = b"data: %b\n\n" % json.dumps({"choices": [], "usage": USAGE}).encode()
@@ -23,7 +24,7 @@ def piece(arguments, **fields):
 
 
 def read(*blocks, is_whole=False):
-    reader, reply = StreamReader(DEEPSEEK, is_whole), Reply()
+    reader, reply = StreamReader(ROUTE, DEEPSEEK, is_whole), Reply()
     for deltas in (reader.read(blocks), reader.ending()):
         for delta in deltas:
             reply.add(delta)
@@ -121,7 +122,7 @@ class Finishes(unittest.TestCase):
 
     def test_a_finish_after_each_call_is_passed_on_once_at_the_end(self):
         blocks = [block for id in "ab" for block in (piece("{}", id=id, name="f"), event({}, "tool_calls"))]
-        deltas = StreamReader(DEEPSEEK, False).read([*blocks, USAGE_ALONE, USAGE_ALONE])
+        deltas = StreamReader(ROUTE, DEEPSEEK, False).read([*blocks, USAGE_ALONE, USAGE_ALONE])
         self.assertEqual(
             [delta.finish or "call" for delta in deltas if delta.has_output], ["call", "call", "tool_calls"]
         )

@@ -9,14 +9,14 @@ from .support.harness import ROOT
 PACKAGE = ROOT / "deepseek_cursor_proxy"
 # A part may import only from itself and from the parts before it.
 ORDER = (
-    "__init__ errors limits system messages settings clients reasoning backends usage pipeline"
-    " tunnels web app commands cli __main__"
+    "__init__ errors limits system families providers settings routes messages names clients reasoning backends"
+    " usage pipeline tunnels web app commands cli __main__"
 )
 PURE = (
-    "messages",
+    *("messages", "families", "providers", "names"),
     "clients/",
-    *(f"backends/deepseek/{name}" for name in ("providers", "schemas", "request", "stream", "refusals")),
-    *(f"backends/deepseek/{name}" for name in ("repairs", "markup", "images")),
+    *(f"backends/chat/{name}" for name in ("tools", "schemas", "request", "stream", "refusals")),
+    *(f"backends/chat/{name}" for name in ("repairs", "markup", "images", "context")),
     *(f"backends/cursor/{name}" for name in ("levels", "seen", "prompt", "rpc")),
     *(f"reasoning/{name}" for name in ("fingerprints", "ladder", "pieces", "missing", "format_1")),
 )

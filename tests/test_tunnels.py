@@ -38,13 +38,15 @@ class WithTheProxy(TunnelTest):
         proxy.wait_for(r"has changed.* https://run1\.ngrok-free\.dev/v1")
         self.assertEqual(proxy.get("/status.json").json["base_url"], "https://run1.ngrok-free.dev/v1")
 
-    def test_the_program_gets_no_api_key_and_ends_when_the_proxy_is_killed(self):
+    def test_the_program_gets_no_secret_and_ends_when_the_proxy_is_killed(self):
         self.install("ngrok", "ok")
-        proxy = self.launch("--ngrok", "--ngrok-url", "mine.ngrok.app", PROXY_API_KEY=KEY)
+        names = ("PROXY_API_KEY", "PROXY_KIMI_API_KEY", "PROXY_ACCESS_TOKEN", "CURSORPIPE_BEARER_TOKEN")
+        secrets = dict.fromkeys(names, KEY) | {"PROXY_EXTRA_HEADERS": "a=b", "PROXY_KIMI_EXTRA_HEADERS": "a=b"}
+        proxy = self.launch("--ngrok", "--ngrok-url", "mine.ngrok.app", **secrets)
         proxy.wait_for(r"Base URL: +https://mine\.ngrok\.app/v1")
         (start,) = self.starts()
         self.assertEqual(start["arguments"][:2], ["http", f"http://127.0.0.1:{proxy.port}"])
-        self.assertNotIn("PROXY_API_KEY", start["variables"])
+        self.assertEqual(secrets.keys() & start["variables"], set())
         proxy.kill()
         eventually(lambda: not is_running(start["pid"]))
 
@@ -82,7 +84,13 @@ class Supervising(TunnelTest):
 
     def test_ngrok_opens_without_its_inspector_however_much_it_logs(self):
         self.open("ngrok", "floods")
-        expected = {"kind": "ngrok", "state": "open", "url": "https://run0.ngrok-free.dev", "problem": ""}
+        expected = {
+            "kind": "ngrok",
+            "state": "open",
+            "url": "https://run0.ngrok-free.dev",
+            "problem": "",
+            "since": mock.ANY,
+        }
         self.assertEqual(self.state_when(state="open"), expected)
         self.assertIn("--inspect=false", self.starts()[0]["arguments"])
 
@@ -140,15 +148,13 @@ class Supervising(TunnelTest):
         for number, kind in enumerate(PROGRAMS):
             with self.subTest(kind):
                 self.open(kind, "ok")
-                url, cut = self.state_when(state="open")["url"], self.home / f"cut-{number}"
+                before, cut = self.state_when(state="open"), self.home / f"cut-{number}"
                 cut.touch()
                 self.assertEqual(self.state_when(state="restarting", problem="lost its connection")["url"], "")
                 cut.unlink()
-                self.assertEqual(
-                    self.state_when(state="open"), {"kind": kind, "state": "open", "url": url, "problem": ""}
-                )
+                self.assertEqual(self.state_when(state="open"), before)
                 self.tunnel.close()
-                self.assertEqual((self.announced, len(self.starts())), ([(url, False)], number + 1))
+                self.assertEqual((self.announced, len(self.starts())), ([(before["url"], False)], number + 1))
 
     def test_where_udp_is_blocked_the_next_try_uses_http2(self):
         self.open("cloudflared", "no-udp")

@@ -13,6 +13,7 @@ from .support.client import CURSOR, KEY, assistant, chat_body, user
 from .support.deepseek import USAGE, Gate, Say, Silence, call, cut, end_early, error, event, raw_stream, refuse
 from .support.harness import ProxyTest
 from .support.loopback import eventually, free_port
+from .support.stages import CALLER
 
 BUSY = refuse(503, "Service is too busy.", type="overloaded_error")
 QUEUED = json.dumps(error("We were unable to start processing your request")).encode()
@@ -75,18 +76,19 @@ class Retries(ProxyTest):
         self.start({"retry_budget": 100})
         self.deepseek.will(BUSY)
         service, cancellation = self.proxy.service, Cancellation()
-        request = parse_request(json.dumps(chat_body([user()])).encode(), service.settings, "", "", "")
-        upstream = service.backend.build(service.backend.choose(request), request.messages)
-        with closing(service.backend.send(upstream, KEY, cancellation)) as deltas:
-            self.assertEqual(next(deltas).note, "retried after 503")
+        plan = service.backend.choose(parse_request(json.dumps(chat_body([user()])).encode(), service.settings, CALLER))
+        with closing(service.backend.send(plan, service.restorer.notebook(CALLER), cancellation)) as deltas:
+            self.assertEqual(next(delta.note for delta in deltas if delta.note), "retried after 503")
             cancellation.progress_at = before_the_wait = cancellation.progress_at - 60
-            next(deltas)
+            next(delta for delta in deltas if delta.has_output)
         self.assertGreater(cancellation.progress_at, before_the_wait)
 
     def test_cursor_gets_the_reason_in_a_400(self):
         self.deepseek.otherwise = BUSY
         answer = self.chat(headers=CURSOR)
-        self.assertRefused(answer, 400, "Service is too busy. (HTTP 503)")
+        self.assertRefused(
+            answer, 400, "too busy. -- The fault is at DeepSeek. Send the message again in a few minutes. (HTTP 503)"
+        )
         self.assertNotIn(b"overloaded_error", answer.body)
         self.assertRefused(self.chat(), 503, "Service is too busy.")
         self.assertLess(len(self.deepseek.requests), 16)
@@ -144,7 +146,8 @@ class Retries(ProxyTest):
         connection = self.client.open("POST", "/v1/chat/completions", chat_body([user()]))
         eventually(
             lambda: any(
-                outcome.reply and outcome.reply.notes for outcome in self.proxy.service.accountant._running.copy()
+                outcome.reply and outcome.reply.notes
+                for outcome in self.proxy.service.accountant.activity.running.copy()
             )
         )
         connection.close()

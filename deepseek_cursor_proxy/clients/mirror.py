@@ -17,7 +17,9 @@ _STYLES = {
 _BLOCK = "|".join(rf"{opener}.*?(?:{closing_tag}|\Z)" for opener, closing_tag in _STYLES.values())
 # A program that ignores `content` while there is reasoning keeps only the end of the block.
 _END_ALONE = "|".join(f"\n{tags.closing_tag}\n\n" for tags in _STYLES.values())
-_LEADING_BLOCK = re.compile(rf"\A(?:{_BLOCK}|{_END_ALONE})", re.DOTALL)
+# gptme puts the reasoning in front of that end, in a block of its own.
+_OWN_BLOCK = r"<think>(?:(?!</think>).)*</think>\s*"
+_LEADING_BLOCK = re.compile(rf"\A(?:(?:{_OWN_BLOCK})?(?:{_END_ALONE})|{_BLOCK})", re.DOTALL)
 _LEADING_BLOCKS = re.compile(rf"\A(?:(?:{_BLOCK})\s*)+", re.DOTALL)
 
 # Matches up to the `>`: the last moment at which a tag that is split over chunks can still be broken.
@@ -44,8 +46,9 @@ class TagBreaker:
 class Mirror:
     """Builds one leading block as the reasoning arrives."""
 
-    def __init__(self, style: str) -> None:
+    def __init__(self, style: str, notice: str = "") -> None:
         self._tags = _STYLES[style]
+        self._notice = notice
         self._is_open = False
         self._is_over = False
         self._tag_breaker = TagBreaker()
@@ -57,7 +60,7 @@ class Mirror:
         if self._is_open:
             return reasoning
         self._is_open = True
-        return self._tags.opener + reasoning
+        return self._tags.opener + self._notice + reasoning
 
     def close(self) -> str:
         was_open, self._is_open, self._is_over = self._is_open, False, True

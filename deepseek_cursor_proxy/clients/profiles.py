@@ -22,6 +22,9 @@ PROFILES = (
     Profile("Qwen Code", user_agent="qwencode/", gets_mirror=False),
     Profile("opencode", user_agent="opencode/", gets_mirror=False),
     Profile("Cline", user_agent="cline/|ai-sdk-openai-compatible/", gets_mirror=False),
+    Profile("Kilo", user_agent="kilo-code/", gets_mirror=False),
+    Profile("Kimi Code", user_agent="kimi-code-cli/", gets_mirror=False),
+    Profile("AI SDK", user_agent="ai-sdk/openai-compatible/", gets_mirror=False),
     Profile("Pydantic AI", user_agent="pydantic-ai/", gets_mirror=False),
     CURSOR,
     # DeepSeek's own guide reads both fields of every delta, and this SDK raises an error for one that is absent.

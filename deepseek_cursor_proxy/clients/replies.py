@@ -38,7 +38,7 @@ class StreamWriter:
     def __init__(self, plan: Plan) -> None:
         request, profile = plan.request, plan.request.profile
         self._plan = plan
-        self._mirror = Mirror(request.mirror) if request.mirror else None
+        self._mirror = Mirror(request.mirror, _stand_in_notice(plan)) if request.mirror else None
         self._tag_breaker = TagBreaker() if profile.breaks_on_tags else None
         self._has_usage_chunk = request.wants_usage or profile.reads_usage_chunk
         self._empty_texts = {"reasoning_content": "", "content": ""} if profile.needs_both_texts else {}
@@ -96,8 +96,8 @@ class StreamWriter:
     def _call_event(self, piece: CallPiece) -> str:
         function = {}
         if piece.name or piece.id:  # Clients expect a name on the first piece, even if it is still to come.
-            function["name"] = self._plan.client_names.get(piece.name, piece.name)
-            if piece.name in self._plan.custom_tools:
+            function["name"] = self._plan.tools.client_names.get(piece.name, piece.name)
+            if piece.name in self._plan.tools.custom:
                 self._unwrappers[piece.position] = custom_tools.Unwrapper()
         unwrapper = self._unwrappers.get(piece.position)
         function["arguments"] = unwrapper.feed(piece.arguments) if unwrapper else piece.arguments
@@ -141,7 +141,7 @@ class WholeWriter:
         whole["choices"] = [{"index": 0, "message": message, "logprobs": reply.logprobs, "finish_reason": finish}]
         if reply.usage:
             whole["usage"] = reply.usage
-        if plan.thinking_as_metadata:
+        if plan.thinking.enabled and plan.request.wants_metadata:
             whole["cursor_metadata"] = _thinking_metadata(reply, turn.reasoning or "", turn.text)
         elif turn.reasoning or (plan.thinking.enabled and plan.request.profile.needs_both_texts):
             message["reasoning_content"] = turn.reasoning
@@ -150,8 +150,15 @@ class WholeWriter:
         return to_ascii(whole)
 
     def _client_call(self, call: Call) -> Call:
-        arguments = custom_tools.unwrap(call.arguments) if call.name in self._plan.custom_tools else call.arguments
-        return Call(call.id, self._plan.client_names.get(call.name, call.name), arguments)
+        arguments = custom_tools.unwrap(call.arguments) if call.name in self._plan.tools.custom else call.arguments
+        return Call(call.id, self._plan.tools.client_names.get(call.name, call.name), arguments)
+
+
+def _stand_in_notice(plan: Plan) -> str:
+    """Cursor's menu shows the name that was asked for, so the chat's first mirror says which model really answers."""
+    if not plan.is_stand_in or any(message.reasoning for message in plan.messages):
+        return ""
+    return f"[The proxy has no model of that name, so {plan.label} answers.]\n\n"
 
 
 def _envelope(source: JsonObject, plan: Plan, kind: str) -> JsonObject:
@@ -159,7 +166,7 @@ def _envelope(source: JsonObject, plan: Plan, kind: str) -> JsonObject:
         "id": source.get("id") or f"chatcmpl-{secrets.token_hex(16)}",
         "object": kind,
         "created": source.get("created") or int(time.time()),
-        "model": plan.request.asked_model or plan.model,
+        "model": plan.request.asked_model or plan.label,
     }
     if source.get("system_fingerprint"):
         envelope["system_fingerprint"] = source["system_fingerprint"]

@@ -1,19 +1,16 @@
 """From the bytes that a client sent to one checked ChatRequest, or to a 400 that names the field."""
 
-import re
-from collections.abc import Mapping, Sequence
-
 from ..errors import BadRequest
+from ..families import EFFORTS
 from ..limits import MAX_JSON_DEPTH
-from ..messages import EFFORTS, ChatRequest, Message, ModelName, Profile, Thinking, Tool
+from ..messages import ChatRequest, Message, Profile, Thinking, Tool
+from ..names import read_model_name
+from ..routes import Caller
 from ..settings.schema import Settings
 from ..system.jsontext import JsonObject, as_text, is_deeper_than, member, parse, to_text
 from . import dialects, history, profiles
 from .dialects import objects, optional
 from .mirror import without_mirror
-
-MAX_OUTPUT_TOKENS = 393_216  # This limit and the next are DeepSeek's.
-MAX_STOP_STRINGS = 16
 
 _RANGES = {"temperature": (0, 2), "top_p": (0, 1), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
 _READ_ELSEWHERE = frozenset(
@@ -25,11 +22,11 @@ _READ_ELSEWHERE = frozenset(
 
 
 def parse_request(
-    body: bytes, settings: Settings, user_agent: str = "", deployment: str = "", session_id: str = ""
+    body: bytes, settings: Settings, caller: Caller, user_agent: str = "", deployment: str = "", session_id: str = ""
 ) -> ChatRequest:
     """`deployment` is the model's name in an Azure-style address."""
     try:
-        return _read(read_json_body(body), settings, user_agent, deployment, session_id)
+        return _read(read_json_body(body), settings, caller, user_agent, deployment, session_id)
     except RecursionError:
         raise BadRequest("body", "is nested too deeply.") from None
 
@@ -44,19 +41,22 @@ def read_json_body(body: bytes) -> JsonObject:
     return parsed
 
 
-def _read(original: JsonObject, settings: Settings, user_agent: str, deployment: str, session_id: str) -> ChatRequest:
+def _read(
+    original: JsonObject, settings: Settings, caller: Caller, user_agent: str, deployment: str, session_id: str
+) -> ChatRequest:
     body = dialects.with_chat_names(original)
     sent = dialects.read_messages(body)
     profile = profiles.identify(user_agent, sent)
     asked_model = _asked_model(body, deployment)
     model = read_model_name(asked_model, settings.model_aliases)
-    mirror = settings.mirror if profile.gets_mirror and not model.is_plain else ""
+    mirror = settings.mirror(profile is profiles.CURSOR) if profile.gets_mirror and not model.is_plain else ""
     # Without a mirror, a leading <think> block is the client's own text. An older turn of ours still matches with one.
     messages, notes = history.repair([_without_mirror(message) for message in sent] if mirror else sent)
-    wants_json, format_instruction = _read_json_mode(body, messages)
+    response_format, cursor_params = _read_response_format(body), read_cursor_params(body)
     tools, server_tools = _read_tools(body)
     tool_choice, forced_tool, allowed_tools = _read_tool_choice(body, frozenset(tool.name for tool in tools))
     return ChatRequest(
+        caller=caller,
         profile=profile,
         asked_model=asked_model,
         model=model,
@@ -68,12 +68,12 @@ def _read(original: JsonObject, settings: Settings, user_agent: str, deployment:
         forced_tool=forced_tool,
         thinking=_read_thinking(body),
         stream=bool(optional(body, "stream", bool)),
-        mirror="" if wants_json else mirror,
+        mirror="" if response_format else mirror,
         wants_usage=bool((optional(body, "stream_options", dict) or {}).get("include_usage")),
-        wants_json=wants_json,
-        format_instruction=format_instruction,
+        response_format=response_format,
+        wants_metadata=bool(settings.thinking_level or cursor_params),
         is_legacy=bool(original.get("functions")) and not original.get("tools"),
-        cursor_params=read_cursor_params(body),
+        cursor_params=cursor_params,
         parameters=_read_parameters(body, profile, asked_model),
         session_id=session_id,
         notes=notes,
@@ -97,31 +97,12 @@ def _asked_model(body: JsonObject, deployment: str) -> str:
     return named
 
 
-def read_model_name(asked: str, aliases: Mapping[str, str]) -> ModelName:
-    """Take our suffixes off a name such as `deepseek-v4-pro:max:plain`. Any other tag belongs to the name."""
-    name, thinking, is_plain = re.sub(r"\[\d+[kmKM]\]", "", asked), Thinking(), False  # Cursor may add [1m].
-    while ":" in name and name.lower() not in aliases:
-        base, _, suffix = name.rpartition(":")
-        word = re.sub(r"(-thinking|-fast)+$", "", suffix.strip().lower())  # Cursor may add these too.
-        if word == "plain":
-            is_plain = True
-        elif thinking.enabled is None and (opinion := Thinking.from_word(word)):
-            thinking = opinion
-        else:
-            break
-        name = base.strip()
-    model = ModelName(name, thinking, is_plain)
-    if name.lower() not in aliases:
-        return model
-    return model.served_by(read_model_name(aliases[name.lower()], {}))._replace(is_alias=True)
-
-
 def read_cursor_params(body: JsonObject) -> dict[str, str]:
     return {name: as_text(value) for name, value in (optional(body, "cursor_params", dict) or {}).items()}
 
 
 def _read_thinking(body: JsonObject) -> Thinking:
-    """As at DeepSeek, the switch wins over `reasoning_effort`."""
+    """The switch wins over `reasoning_effort`."""
     word = (optional(body, "reasoning_effort", str) or "").strip().lower()
     effort = Thinking() if word in ("", "auto", "default") else Thinking.from_word(word)
     if effort is None:
@@ -171,7 +152,7 @@ def _read_tool_choice(body: JsonObject, names: frozenset[str]) -> tuple[str | No
     elif isinstance(choice, dict) and choice.get("type") in ("auto", "none", "any", "required", "validated"):
         choice = choice["type"]
     elif isinstance(choice, dict):
-        return "required", _chosen_name(choice, names), names
+        return "named", _chosen_name(choice, names), names
     if choice in (None, "auto", "none", "validated"):  # Cursor sends "validated" for Gemini names.
         return "auto" if choice == "validated" else choice, "", names
     if choice not in ("any", "required"):
@@ -225,8 +206,6 @@ def _mend_sampling(parameters: JsonObject) -> None:
         value = parameters.get(name, lowest)
         if type(value) not in (int, float) or not lowest <= value <= highest:
             raise BadRequest(name, f"must be a number from {lowest} to {highest}.")
-    if parameters.get("top_p") == 0:
-        parameters["top_p"] = 1e-6  # DeepSeek's range is open at 0. Both mean the likeliest token only.
     if (seed := _whole_number(parameters, "seed")) is not None:
         parameters["seed"] = seed % 2**63
     alternatives = _whole_number(parameters, "top_logprobs") or 0
@@ -237,7 +216,7 @@ def _mend_sampling(parameters: JsonObject) -> None:
 
 
 def _mend_token_limit(parameters: JsonObject) -> None:
-    # DeepSeek silently ignores the newer name.
+    # Every provider reads the older name, and some silently ignore the newer one.
     name = "max_completion_tokens" if "max_completion_tokens" in parameters else "max_tokens"
     limit = _whole_number(parameters, name)
     parameters.pop("max_completion_tokens", None)
@@ -246,7 +225,7 @@ def _mend_token_limit(parameters: JsonObject) -> None:
         return
     if limit < 1:
         raise BadRequest(name, "must be at least 1.")
-    parameters["max_tokens"] = min(limit, MAX_OUTPUT_TOKENS)
+    parameters["max_tokens"] = limit
 
 
 def _mend_stop(parameters: JsonObject) -> None:
@@ -255,33 +234,17 @@ def _mend_stop(parameters: JsonObject) -> None:
     if not all(isinstance(string, str) for string in strings):
         raise BadRequest("stop", "must be a string or an array of strings.")
     strings = list(dict.fromkeys(filter(None, strings)))
-    if len(strings) > MAX_STOP_STRINGS:
-        raise BadRequest("stop", f"may hold at most {MAX_STOP_STRINGS} strings.")
     if strings:
         parameters["stop"] = strings if isinstance(stop, list) else stop
 
 
-def _read_json_mode(body: JsonObject, messages: Sequence[Message]) -> tuple[bool, str]:
-    """Whether the client wants JSON, and what the model must be told. DeepSeek has no `json_schema`."""
+def _read_response_format(body: JsonObject) -> JsonObject | None:
     wanted = optional(body, "response_format", dict) or {"type": "text"}
-    if wanted.get("type") == "text":
-        return False, ""
-    if wanted.get("type") == "json_object":
-        return True, "" if _opening_mentions_json(messages) else "Reply with one JSON object."
-    if wanted.get("type") != "json_schema":
+    if wanted.get("type") not in ("text", "json_object", "json_schema"):
         raise BadRequest("response_format.type", "must be text, json_object or json_schema.")
+    if wanted["type"] != "json_schema":
+        return {"type": "json_object"} if wanted["type"] == "json_object" else None
     details = wanted.get("json_schema", wanted)
     if not isinstance(details, dict):
         raise BadRequest("response_format.json_schema", "must be an object.")
-    lines = ("Reply with one JSON object that follows this JSON Schema.", as_text(details.get("description")))
-    return True, "\n".join((*filter(None, lines), to_text(details.get("schema", {}))))
-
-
-def _opening_mentions_json(messages: Sequence[Message]) -> bool:
-    """DeepSeek insists on the word. Later messages are not searched, or one could change the prompt's start."""
-    for message in messages:
-        if message.role != "assistant" and "json" in message.text.lower():
-            return True
-        if message.role != "system":
-            break
-    return False
+    return {"type": "json_schema", "json_schema": {name: value for name, value in details.items() if name != "type"}}

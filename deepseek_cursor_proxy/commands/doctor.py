@@ -16,11 +16,11 @@ from pathlib import Path
 
 from .. import __version__
 from ..app import Proxy
-from ..backends.deepseek.providers import provider_for
-from ..clients.request import read_model_name
-from ..errors import ProxyError, SetupError, redact
+from ..backends import backend_class
+from ..errors import CheckFailed, CheckSkipped, ProxyError, SetupError, redact
 from ..limits import Limits
 from ..reasoning.store import ReplyStore
+from ..routes import Caller, routes_of
 from ..settings.schema import Settings
 from ..system import processes
 from ..system.connections import ask_locally
@@ -35,11 +35,6 @@ from ..usage.ledger import Ledger
 from ..web.access import Gate
 from ..web.server import cannot_listen
 from . import probes
-from .probes import Failed
-
-
-class Skipped(Exception):
-    """A check cannot run yet. The message says what it needs."""
 
 
 def doctor(load_settings: Callable[[], Settings], url: str | None) -> int:
@@ -67,55 +62,23 @@ class _Checks:
         self._run_id = ""  # Of the proxy that is running, if one is.
 
     def run(self, load_settings: Callable[[], Settings]) -> None:
-        if not self._check("Settings", lambda: self._load(load_settings)):
+        if not self.check("Settings", lambda: self._load(load_settings)):
             return
-        self._check("Store", self._store)
+        self.check("Store", self._store)
         if self._settings.daily_budget_usd:
-            self._check("Budget", self._budget)
-        self._check("Proxy", self._proxy)
-        self._check("Tunnel", self._tunnel)
-        self._check("Public URL", self._public_url)
-        if self._settings.backend == "cursor":
-            self._check_cursor()
-        else:
-            self._check_provider()
+            self.check("Budget", self._budget)
+        self.check("Proxy", self._proxy)
+        self.check("Tunnel", self._tunnel)
+        self.check("Public URL", self._public_url)
+        backend_class(self._settings).examine(self._settings, self)
 
-    def _check_provider(self) -> None:
-        settings = self._settings
-        is_reachable = self._check(self._provider.title, lambda: probes.reach_provider(settings))
-        if not is_reachable or not self._check("API key", self._key):
-            return
-        has_access = self._check("Access", self._access)
-        has_balance = self._check("Balance", lambda: probes.balance(settings, self._api_key))
-        has_model = self._check("Model", lambda: probes.model(settings, self._api_key))
-        if has_access and has_balance and has_model:
-            self._check("Tool loop", self._tool_loop)
-
-    def _check_cursor(self) -> None:
-        from ..backends.cursor.backend import CursorBackend
-        from ..backends.cursor.bridge import Bridge, find_launcher
-
-        def bridge() -> str:
-            Bridge(find_launcher()).close()
-            return "it starts, and obeys the empty list of tools"
-
-        def key() -> str:
-            with closing(CursorBackend(self._settings)) as backend:
-                names.extend(model.id for model in backend.models())
-            return f"Cursor accepts it, and lists {len(names)} models"
-
-        names: list[str] = []
-        if self._check("Bridge", bridge) and self._check("API key", key):
-            model = read_model_name(self._settings.model, self._settings.model_aliases)
-            self._check("Model", lambda: probes.listed(model.name, names))
-
-    def _check(self, name: str, check: Callable[[], str]) -> bool:
+    def check(self, name: str, check: Callable[[], str]) -> bool:
         try:
             result, finding = "ok", check()
-        except Skipped as reason:
+        except CheckSkipped as reason:
             result, finding = "skip", str(reason)
             self.skipped.append(name)
-        except (Failed, SetupError, ProxyError, StoreUnavailable, OSError) as error:
+        except (SetupError, ProxyError, StoreUnavailable, OSError) as error:
             result, finding = "FAIL", str(error)
             self.failures += 1
         say(f"{result:<5} {name:<11} {publishable(finding, self._secrets)}")
@@ -125,7 +88,7 @@ class _Checks:
         self._settings = settings = load_settings()
         self._secrets += settings.secrets
         self._address = local_address(settings.host, settings.port)
-        self._provider = provider_for(settings)
+        routes_of(settings)
         Prices(settings.prices_path)
         return f"backend {settings.backend}, model {settings.model}, port {settings.port}, tunnel {settings.tunnel}"
 
@@ -136,7 +99,7 @@ class _Checks:
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         # SQLite creates files beside the store, so the folder must be writable too.
         if not (folder.is_dir() and all(os.access(place, os.W_OK) for place in (folder, path) if place.exists())):
-            raise Failed(f"The proxy cannot write {path}. Choose another file with --reasoning-content-path.")
+            raise CheckFailed(f"The proxy cannot write {path}. Choose another file with --reasoning-content-path.")
         return f"{path} is writable, and holds {count} replies" if path.exists() else f"the proxy will create {path}"
 
     def _budget(self) -> str:
@@ -157,7 +120,7 @@ class _Checks:
             socket.create_server((settings.host, settings.port), family=family).close()
         except OSError as error:
             raise cannot_listen(settings, error) from None
-        raise Skipped(
+        raise CheckSkipped(
             f"not running on port {settings.port}, which is free. If it runs on another port, pass that with --port"
         )
 
@@ -167,40 +130,39 @@ class _Checks:
         kind = state.get("kind", self._settings.tunnel)
         self._tunnel_url = state.get("url") or (self._settings.ngrok_url if self._run_id else None)
         if kind == "none":
-            hint = ". Cursor needs one, unless you run your own" if self._settings.backend == "deepseek" else ""
-            raise Skipped(f"none is set{hint}")
+            raise CheckSkipped("none is set. Cursor as the client needs one, unless you run your own")
         if state.get("problem"):
-            raise Failed(state["problem"])
+            raise CheckFailed(state["problem"])
         if state.get("url"):
             return f"{kind} is open"
         if state:
-            raise Skipped(f"{kind} is still starting. Run doctor again in a moment")
+            raise CheckSkipped(f"{kind} is still starting. Run doctor again in a moment")
         if not processes.find_program(kind):
-            raise Failed(processes.explain_missing(kind, PROGRAMS[kind].how_to_install))
+            raise CheckFailed(processes.explain_missing(kind, PROGRAMS[kind].how_to_install))
         return f"{kind} is installed; start the proxy to check that it connects"
 
     def _public_url(self) -> str:
         url = self._url or self._tunnel_url
         if not url:
-            raise Skipped("there is none yet. Run doctor while the proxy's tunnel is open, or pass --url")
+            raise CheckSkipped("there is none yet. Run doctor while the proxy's tunnel is open, or pass --url")
         return probes.public_url(url, self._run_id, is_for_cursor=url == self._url)
 
-    def _key(self) -> str:
-        name = f"{self._provider.title} API key"
+    def api_key(self, title: str) -> str:
+        name = f"{title} API key"
         key = self._settings.held_key or os.environ.get("DEEPSEEK_API_KEY", "").strip() or _ask_for(name)
         if not key:
-            raise Skipped(f"set DEEPSEEK_API_KEY to your {name}, to check it, the model and a real tool loop")
+            raise CheckSkipped(f"set DEEPSEEK_API_KEY to your {name}, to check it, the model and a real tool loop")
         self._api_key = key
         self._secrets.append(key)
-        return probes.key(self._settings, key)
+        return key
 
-    def _access(self) -> str:
+    def access(self) -> str:
         if self._settings.held_key:
             return "the proxy holds the key, so Cursor needs an access_token, or the token that start-up prints"
-        Gate(self._settings).admit(self._api_key, local=False)
+        Gate(self._settings).admit(Caller(self._api_key, is_local=False))
         return "this key may use the public URL"
 
-    def _tool_loop(self) -> str:
+    def tool_loop(self, model: str) -> str:
         """It uses a proxy of its own on a temporary store, because any other would write to the user's."""
         with tempfile.TemporaryDirectory(prefix="deepseek-cursor-proxy-") as folder:
             store = Path(folder, "store.sqlite3")
@@ -208,7 +170,7 @@ class _Checks:
                 self._settings, host="127.0.0.1", port=0, access_token=(), reasoning_content_path=store, trace_dir=None
             )
             with closing(Proxy(settings, Limits())) as proxy:
-                return probes.tool_loop(f"http://{proxy.server.address}", self._api_key, settings.model)
+                return probes.tool_loop(f"http://{proxy.server.address}", self._api_key or "none", model)
 
 
 def publishable(text: str, secrets: list[str]) -> str:

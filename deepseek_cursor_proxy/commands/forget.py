@@ -9,6 +9,7 @@ from ..reasoning.store import ReplyStore
 from ..settings.schema import Settings
 from ..system.database import Database, StoreUnavailable
 from ..system.terminal import say
+from ..usage.ledger import Ledger
 from ..web import access
 
 LOCK_WAIT = 10  # In seconds. A running proxy holds the lock only for a moment.
@@ -20,6 +21,7 @@ def clear_reasoning(settings: Settings) -> None:
         try:
             count = replies.count()
             original.clear(database)
+            Ledger(database).clear_titles()
             replies.clear()
         except StoreUnavailable as error:
             raise SetupError(

@@ -1,5 +1,6 @@
 """Runs the proxy until it is told to stop."""
 
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -7,11 +8,10 @@ from queue import Empty, SimpleQueue
 
 from .. import __version__
 from ..app import Proxy
-from ..backends.deepseek.backend import model_names
-from ..backends.deepseek.providers import known_provider, provider_for
 from ..limits import Limits
-from ..settings.schema import DECLARATIONS, Settings
+from ..settings.schema import Settings
 from ..system.terminal import in_background, say
+from ..web.server import Service
 
 
 def serve(settings: Settings) -> int:
@@ -21,7 +21,8 @@ def serve(settings: Settings) -> int:
     with in_background():
         proxy = Proxy(settings, limits)
         try:
-            say(*instructions(settings, proxy.server.address, proxy.token))
+            say(*instructions(proxy.service, proxy.server.address))
+            proxy.service.backend.look_around()
             if settings.tunnel != "none":
                 proxy.open_tunnel(_announce)
             _wait_for(signals)
@@ -59,30 +60,15 @@ def _allow_descriptors(connections: int) -> None:
                 )
 
 
-def instructions(settings: Settings, address: str, token: str | None) -> list[str]:
+def instructions(service: Service, address: str) -> list[str]:
     """What start-up prints: where the proxy is, and what to put into Cursor."""
-    local, provider = f"http://{address}", provider_for(settings)
-    if settings.backend == "cursor":
-        models = f"{settings.model}, or any from {local}/v1/models (thinking: {settings.thinking_level or 'off'})"
-    else:
-        suffixes = "add :low, :high, :max or :nothink for effort, and :plain for no <think> block"
-        models = f"{', '.join(model_names(settings))} ({suffixes})"
-    if token:
-        key = f"{token} (on this machine, any key will do)"
-    elif settings.held_key:
-        key = "one from the access_token setting"
-    else:
-        key = f"your {provider.title} API key"
-        key += ", which the access_token setting must list" if settings.access_token else ""
+    local, settings, description = f"http://{address}", service.settings, service.backend.describe()
     lines = [
         f"deepseek-cursor-proxy {__version__} is listening on {local}",
         f"  Status:    {local}/status",
-        f"  Models:    {models}",
-        f"  API key:   {key}",
+        *_what_to_enter(service),
+        *(f"  {label + ':':<10} {text}" for label, text in description.facts),
     ]
-    if settings.backend == "deepseek" and settings.base_url != DECLARATIONS["base_url"].default:
-        known = known_provider(settings)
-        lines.append(f"  Provider:  {known.title + ' at ' if known else ''}{settings.base_url}")
     if settings.daily_budget_usd:
         lines.append(f"  Budget:    ${settings.daily_budget_usd:g} a day")
     if settings.trace_dir:
@@ -90,9 +76,18 @@ def instructions(settings: Settings, address: str, token: str | None) -> list[st
     if settings.tunnel != "none":
         lines.append(f"  Local URL: {local}/v1 (starting {settings.tunnel} for the Base URL that Cursor needs)")
     else:
-        hint = " (no tunnel: Cursor itself needs a public URL)" if settings.backend == "deepseek" else ""
+        hint = " (no tunnel: Cursor itself needs a public URL)" if description.is_for_cursor else ""
         lines.append(f"  Base URL:  {local}/v1{hint}")
-    return lines
+    is_public = settings.tunnel != "none" or not re.fullmatch(r"localhost|127\.[\d.]+|::1", settings.host)
+    return [*lines, description.public_warning] if is_public and description.public_warning else lines
+
+
+def _what_to_enter(service: Service) -> list[str]:
+    description = service.backend.describe()
+    return [
+        f"  Models:    {', '.join(description.models)} ({description.model_hint})",
+        f"  API key:   {service.gate.key_to_enter(description.provider, is_shown=True)}",
+    ]
 
 
 def _announce(url: str, has_changed: bool) -> None:

@@ -71,7 +71,14 @@ def _chat_table(chats: list[JsonObject]) -> list[str]:
         for chat in chats[:_LISTED_CHATS]
     ]
     heads = ["Chat", "First step", "Last step", "Client", "Model", "Steps", "Hit rate", "Lost tokens", "Cost"]
-    lines = _table(heads, rows, text_columns=5)
+    head, *figures = _table(heads, rows, text_columns=5)
+    lines = [head]
+    for line, chat in zip(figures, chats, strict=False):
+        title = ": ".join(filter(None, (chat["folder"], chat["title"])))
+        facts = {"": title, "at ": ", ".join(chat["providers"]), "effort ": ", ".join(chat["efforts"])}
+        details = ["; ".join(label + text for label, text in facts.items() if text)]
+        details += (f"lost the cache, {_cost(loss)}: {CAUSES[loss['cause']]}" for loss in chat["cache_losses"])
+        lines += [line, *(f"    {detail}" for detail in details if detail)]
     if rest := chats[_LISTED_CHATS:]:
         cost = sum(chat["cost_usd"] for chat in rest)
         lines.append(f"The other {len(rest):,} chat(s) cost ${cost:.4f}. --json lists them all.")

@@ -1,23 +1,27 @@
-"""The short hashes under which a reply is stored and later sought. Each includes a hash of the API key.
+"""The short hashes under which a reply is stored and later sought. Each includes the *scope*, a hash of
+the API key that owns the reply.
 
 They are part of the store's format: after a change here, stored replies would no longer be found.
 """
 
 import json
 import re
+import secrets
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
 from ..clients import custom_tools
 from ..clients.mirror import comparable_text
+from ..families import DEEPSEEKS_ID
 from ..limits import MAX_JSON_DEPTH
 from ..messages import Call, Message
 from ..system.jsontext import is_deeper_than, utf8
 
 SIZE = 16  # In bytes.
+STEP_SIZE = 4  # Of each hash in `Located.steps`.
+_TAILS = 3
 
-DEEPSEEKS_ID = r"call_[0-9]{2}_[A-Za-z0-9]{24}"
 # An id is random if it is too long to be made twice.
 _RANDOM_ID = re.compile(
     rf"{DEEPSEEKS_ID}"
@@ -37,13 +41,14 @@ _write_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 class Position(NamedTuple):
-    """What comes before a turn in its chat, seen in four ways. docs/how-it-works.md says what each one survives."""
+    """What comes before a turn in its chat, seen in several ways. docs/how-it-works.md says what each one survives."""
 
     scope: bytes  # The API key.
     history: bytes  # Every earlier message with its call ids, and the model and effort.
     place: bytes  # Every earlier message, without call ids.
     thread: bytes  # The typed words and the turns since the last turn with a random id, or else since the start.
     round: bytes  # The same, but since the last user message if that is later.
+    tails: tuple[bytes, ...]  # What its thread would be if the chat began at each of the last few user messages.
 
 
 class Located(NamedTuple):
@@ -52,36 +57,46 @@ class Located(NamedTuple):
     positions: dict[int, Position]
     exact: dict[int, bytes]  # Each turn's fingerprint on the first rung, which the same pass yields.
     reply: Position
+    steps: bytes  # A short hash of the chat up to each message. With it the accounts find where a chat has changed.
 
 
-def locate(messages: Sequence[Message], api_key: str, model_settings: str) -> Located:
+def scope_of(api_key: str) -> bytes:
+    return sha256(b"scope:" + utf8(api_key)).digest()
+
+
+def locate(messages: Sequence[Message], scope: bytes, model_settings: str) -> Located:
     """Hash the chat in one pass. Reasoning and the mirror are left out."""
-    scope = sha256(b"scope:" + utf8(api_key)).digest()
-    positions, exacts = {}, {}
+    positions, exacts, steps = {}, {}, []
     everything = sha256(scope + b"place")
+    place = everything.digest()
+    tails: tuple[bytes, ...] = ()
     earlier_turns, thread, round = scope + utf8(model_settings), scope + b"thread", scope + b"round"
     for index, message in enumerate(messages):
         if message.role == "assistant":
-            place = everything.digest()
-            positions[index] = position = Position(scope, earlier_turns + place, place, thread, round)
+            positions[index] = position = Position(scope, earlier_turns + place, place, thread, round, tails)
             text = comparable_text(message.text)
             identity, random_id = _identity(text, message.calls)
             exacts[index] = earlier_turns = _hash(b"exact", position.history, identity)
             if random_id:  # No other chat has this id, so nothing before it is needed to tell chats apart.
                 thread = round = scope + utf8(random_id)
+                tails = ()
             else:
                 thread, round = _hash(b"turn", thread, identity), _hash(b"turn", round, identity)
+                tails = tuple([_hash(b"turn", tail, identity) for tail in tails])
             for call in message.calls:
                 text += f"\0{call.name}\0{call.arguments}"
         else:
             text = message.text.strip()
             if message.role == "user" and (words := utf8(typed_words(message))):
                 thread, round = _hash(b"words", thread, words), _hash(b"round", scope, words)
+                tails = tuple([_hash(b"words", tail, words) for tail in (*tails[1 - _TAILS :], scope + b"thread")])
             if message.parts:
                 text += _images(message)
         everything.update(utf8(f"{message.role}{len(text)}:{text}"))
-    place = everything.digest()
-    return Located(positions, exacts, Position(scope, earlier_turns + place, place, thread, round))
+        place = everything.digest()
+        steps.append(place[:STEP_SIZE])
+    reply = Position(scope, earlier_turns + place, place, thread, round, tails)
+    return Located(positions, exacts, reply, b"".join(steps))
 
 
 def exact(position: Position, turn: Message) -> bytes:
@@ -110,12 +125,18 @@ def as_recovered(position: Position, turn: Message) -> bytes:
     return _hash(b"recovered", (by_id(position, turn) or [as_sent(position, turn)])[0])
 
 
+def of_note(scope: bytes, name: str) -> bytes:
+    return _hash(b"note", scope, utf8(name))
+
+
 def of_reply(position: Position, turn: Message) -> list[bytes]:
     """Every fingerprint by which a reply may later be sought, the exact one first.
 
     A turn's own reply is then among its candidates on every rung. A look-alike can dispute it, but never replace it.
     """
-    in_context = (by_words(position.thread), by_words(position.round), by_place(position))
+    # A summary may leave only the chat's last rounds. `round` stands for the very last, so that tail is left out.
+    threads = (position.thread, position.round, *position.tails[:-1])
+    in_context = (*map(by_words, threads), by_place(position))
     return list(dict.fromkeys((exact(position, turn), *by_id(position, turn), *in_context)))
 
 
@@ -127,6 +148,15 @@ def of_matched(position: Position, turn: Message, stored: Message) -> list[bytes
 
 def is_random(call_id: str) -> bool:
     return _RANDOM_ID.search(call_id[-200:]) is not None
+
+
+def with_random_part(call_id: str) -> str:
+    """A random id survives every edit of a chat, and a counted one such as `read_0` does not."""
+    return call_id if is_random(call_id) else f"{call_id}__{secrets.token_hex(8)}"
+
+
+def without_random_part(call_id: str) -> str:
+    return re.sub(r"__[0-9a-f]{16}\Z", "", call_id) if "__" in call_id else call_id
 
 
 def typed_words(message: Message) -> str:

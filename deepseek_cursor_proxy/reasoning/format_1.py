@@ -1,12 +1,12 @@
 """Finds and reads the replies that release 1.0.0 stored, and finds the turns imported from the original proxy.
 
 Those rows keep the fingerprints that they were given, since the chats from which they were made are not stored.
-Nothing here may change. `restore` uses it only for a store that has such rows.
+None of these fingerprints may change. `restore` uses them only while the store has such rows.
 """
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from typing import NamedTuple
 from ..clients.mirror import comparable_text
 from ..messages import Call, Message
 from ..system.jsontext import utf8
-from . import ladder
+from . import fingerprints, ladder
 from .fingerprints import SIZE, Position
-from .ladder import Rung
+from .ladder import Rung, Turn
 
 _NO_OWNER = b""  # The scope of imported turns, whose rows do not say which API key made them.
 _RANDOM_ID = re.compile(r"(?!.*:[0-9]{1,3}\Z)(?:.*[A-Za-z0-9]{20}|(?!.*[_.-][0-9]{1,3}\Z).{16})", re.DOTALL)
@@ -32,9 +32,14 @@ class _Before(NamedTuple):
     user_message: Message | None
 
 
-def all_rungs(messages: Sequence[Message], positions: Mapping[int, Position], model_settings: str) -> tuple[Rung, ...]:
-    """The lower rungs with these among them. The certain ones come early, so that no newer look-alike is taken."""
-    before = _locate(messages, positions)
+def all_rungs(messages: Sequence[Message], turns: Sequence[Turn], model_settings: str) -> tuple[Rung, ...]:
+    """The lower rungs with these among them.
+
+    An old reply lacks the new fingerprints, and a new reply the old ones. So their look-alikes dispute each other.
+    """
+    scopes = {position.scope for turn in turns for position in turn.positions}
+    located = {scope: _locate(messages, scope) for scope in scopes}
+    before = {position: located[position.scope][turn.at] for turn in turns for position in turn.positions}
 
     def exact(position: Position, turn: Message) -> list[bytes]:
         return [_hash(before[position].place, f"exact\0{model_settings}\0{_ids(turn)}\0{_signature(turn)}")]
@@ -52,13 +57,21 @@ def all_rungs(messages: Sequence[Message], positions: Mapping[int, Position], mo
             words = ""
         return [_hash(position.scope, f"answer\0{_signature(turn)}{earlier}{words}")]
 
+    def by_place(position: Position, turn: Message) -> list[bytes]:
+        return [before[position].place[:SIZE]]
+
+    def newer(position: Position, turn: Message) -> list[bytes]:
+        return [fingerprints.by_words(position.thread), fingerprints.by_words(position.round)]
+
     return (
         ladder.ID,
         Rung("exact", exact, is_certain=True, is_remembered=True),
-        Rung("id", by_id, is_certain=True, is_remembered=True),
-        *ladder.LOWER_RUNGS[1:],
-        Rung("round", by_words, is_remembered=True),
-        Rung("place", lambda position, _: [before[position].place[:SIZE]], ladder.begins, is_remembered=True),
+        Rung("id", by_id, is_certain=True, is_remembered=True, rivals=(newer,)),
+        *(rung._replace(rivals=(*rung.rivals, by_words)) for rung in (ladder.THREAD, ladder.ROUND)),
+        ladder.PLACE,
+        ladder.EARLIER_PLACE,
+        Rung("round", by_words, is_remembered=True, rivals=(newer,)),
+        Rung("place", by_place, ladder.begins, is_remembered=True, rivals=(ladder.PLACE.seek,)),
     )
 
 
@@ -72,14 +85,14 @@ def of_imported(turn: Message) -> list[bytes]:
     return _by_random_id(_NO_OWNER, turn)
 
 
-def _locate(messages: Sequence[Message], positions: Mapping[int, Position]) -> dict[Position, _Before]:
+def _locate(messages: Sequence[Message], scope: bytes) -> dict[int, _Before]:
     before = {}
     place, previous, asked = b"", None, None
     unhashed: list[str] = []
     for index, message in enumerate(messages):
         if message.role == "assistant":
-            place = sha256((place or positions[index].scope) + utf8("".join(unhashed))).digest()
-            before[positions[index]] = _Before(place, previous, asked)
+            place = sha256((place or scope) + utf8("".join(unhashed))).digest()
+            before[index] = _Before(place, previous, asked)
             signature = _signature(message)
             previous, unhashed = message, [f"assistant{len(signature)}:", signature]
         else:

@@ -4,7 +4,6 @@ Each rung is one look-up for all the turns that are still unmatched. When in dou
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,10 +12,11 @@ from ..clients.mirror import comparable_text, without_mirror
 from ..messages import Call, Message
 from ..system.jsontext import parse_object
 from . import fingerprints
-from .fingerprints import Position, meaning
+from .fingerprints import Located, Position, meaning
 
 SHORTEST_DISTINCT_ANSWER = 50  # In characters. Shorter answers, such as "All tests pass.", recur in many chats.
 
+_RANDOM_END = 16  # In characters.
 _NO_ARGUMENTS: tuple[object, ...] = ({}, {custom_tools.PARAMETER: ""})
 _STRING_OR_SPACE = re.compile(r'("(?:[^"\\]+|\\.?)*"?)|\s+', re.DOTALL)
 
@@ -30,25 +30,33 @@ class StoredReply(NamedTuple):
     used_at: int = 0
 
 
-Lookup = Callable[[list[bytes]], Mapping[bytes, Sequence[StoredReply]]]  # Gives the replies oldest first.
+# Gives the replies under each fingerprint, oldest first. An empty list means that some are there but cannot be read.
+Lookup = Callable[[list[bytes]], Mapping[bytes, Sequence[StoredReply]]]
+Seek = Callable[[Position, Message], list[bytes]]  # Gives the fingerprints to look under.
 
 
 class Rung(NamedTuple):
     """One way to find a turn's reply."""
 
     name: str
-    seek: Callable[[Position, Message], list[bytes]]  # The fingerprints to look under.
+    seek: Seek
     # Whether a reply under them could be this turn. None means that the fingerprint itself includes the turn.
     fits: Callable[[Message, StoredReply], bool] | None = None
     is_certain: bool = False  # Only the turn's own reply can be there, so no other turn competes for it.
     is_remembered: bool = False  # A reply that is found here is then also stored under the turn's fingerprints.
+    rivals: tuple[Seek, ...] = ()  # Where else the turn's own reply may be. Those there can dispute, but never win.
 
 
-class Match(NamedTuple):
-    """A turn's reply, and the rung that found it."""
+class Turn(NamedTuple):
+    """One turn of a request, and what the ladder has found for it so far."""
 
-    rung: Rung
-    reply: StoredReply
+    at: int  # Its index among the request's messages.
+    message: Message
+    positions: tuple[Position, ...]  # Under the owner's scope, and then under any that it had before.
+    reply: StoredReply | None = None
+    rung: Rung | None = None
+    is_foreign: bool = False  # Its ids say that another model made it, so it may only repeat a discarded reply.
+    dispute: frozenset[str | None] = frozenset()  # The reasonings that fit it. A lower rung may choose among these.
 
 
 def begins(turn: Message, reply: StoredReply) -> bool:
@@ -71,88 +79,115 @@ def _by_round(position: Position, turn: Message) -> list[bytes]:
     return [fingerprints.by_words(position.round)] if is_distinct else []
 
 
+def _if_one_round(position: Position, turn: Message) -> list[bytes]:
+    """A chat of one round may be all that a summary has left of a longer one."""
+    return [fingerprints.by_words(position.round)] if position.tails == (position.thread,) else []
+
+
 # The whole history and the turn are as they were.
 EXACT = Rung("exact", lambda position, turn: [fingerprints.exact(position, turn)], is_certain=True)
 # A random call id survives any other change.
 ID = Rung("id", fingerprints.by_id, is_certain=True)
 # The typed words and the earlier turns survive a new system prompt and pruned tool results.
-THREAD = Rung("thread", lambda position, _: [fingerprints.by_words(position.thread)], begins_with_same_ids)
+THREAD = Rung(
+    "thread",
+    lambda position, _: [fingerprints.by_words(position.thread)],
+    begins_with_same_ids,
+    rivals=(_if_one_round,),
+)
 # What follows the last user message survives a summary of all that came before it.
 ROUND = Rung("round", _by_round, begins_with_same_ids)
 # The history without its call ids survives a client that rewrites those.
 PLACE = Rung("place", lambda position, _: [fingerprints.by_place(position)], begins, is_remembered=True)
 # A turn with rewritten ids that was once found by its place is found again after the history has changed.
 EARLIER_PLACE = Rung("place", lambda position, turn: [fingerprints.as_sent(position, turn)])
-LOWER_RUNGS = (ID, THREAD, ROUND, PLACE, EARLIER_PLACE)
+LOWER_RUNGS: tuple[Rung, ...] = (ID, THREAD, ROUND, PLACE, EARLIER_PLACE)
 
 
-def match_exactly(exact: Mapping[int, bytes], lookup: Lookup) -> dict[int, Match]:
+def match_exactly(messages: Sequence[Message], located: Located, lookup: Lookup) -> list[Turn]:
     """The first rung. Chats with identical histories cannot be told apart, so here the newest reply wins."""
-    found = lookup(list(exact.values()))
-    return {index: Match(EXACT, found[fingerprint][-1]) for index, fingerprint in exact.items() if fingerprint in found}
+    found, turns = lookup(list(located.exact.values())), []
+    for at, position in located.positions.items():
+        replies = found.get(located.exact[at])
+        turns.append(Turn(at, messages[at], (position,), replies[-1] if replies else None, EXACT if replies else None))
+    return turns
 
 
-def match_the_rest(
-    rungs: Sequence[Rung],
-    turns: Mapping[int, Message],
-    positions: Mapping[int, Position],
-    matched: Mapping[int, Match],
-    lookup: Lookup,
-    by_other_models: Container[int] = (),
-) -> dict[int, Match]:
-    """Add what these rungs find to the turns that are already `matched`. Turns go by their index in the request.
-
-    A turn that seems to be another model's is sought only on the certain rungs, since it may repeat a discarded reply.
-    """
-    matches = dict(matched)
-    # If replies with different reasoning fit a turn, a lower rung may choose among those, but among no others.
-    disputed: dict[int, set[str | None]] = {}
-    for rung in rungs:
-        sought = {
-            index: rung.seek(positions[index], turn)
-            for index, turn in turns.items()
-            if index not in matches and (rung.is_certain or index not in by_other_models)
-        }
-        if not (found := lookup([fingerprint for wanted in sought.values() for fingerprint in wanted])):
+def match_on(rung: Rung, turns: list[Turn], lookup: Lookup) -> list[Turn]:
+    """The turns, with what one of the lower rungs finds for those that are still unmatched."""
+    sought = [(turn, _under([rung.seek], turn), _under(rung.rivals, turn)) for turn in turns if not turn.reply]
+    if not (found := lookup([fingerprint for _, own, rivals in sought if own for fingerprint in (*own, *rivals)])):
+        return turns
+    # A reply that another turn of this chat already has is not this turn's.
+    taken = set() if rung.is_certain else {turn.reply.id for turn in turns if turn.reply} - {None}
+    changed, claims = {}, {}
+    for turn, own, rivals in sought:
+        if not (candidates := _fitting(turn, rung.fits, own, found, taken)):
             continue
-        # A reply that another turn of this chat already has is not this turn's.
-        taken = set() if rung.is_certain else {match.reply.id for match in matches.values()} - {None}
-        winners = {}
-        for index, wanted in sought.items():
-            candidates = [
-                reply
-                for fingerprint in wanted
-                for reply in found.get(fingerprint, ())
-                if reply.id not in taken
-                and (index not in disputed or reply.turn.reasoning in disputed[index])
-                and (rung.fits is None or rung.fits(turns[index], reply))
-            ]
-            if len(candidates) > 1 and len(reasonings := {reply.turn.reasoning for reply in candidates}) > 1:
-                disputed[index] = reasonings
-            elif candidates and (rung.fits is None or _is_evidence(turns[index], candidates[-1])):
-                winners[index] = candidates[-1]
-        matches |= {
-            index: Match(rung, winners[index]) for index in (winners if rung.is_certain else _unshared(winners))
+        reasonings = {
+            reply.turn.reasoning for reply in (*candidates, *_fitting(turn, begins_with_same_ids, rivals, found, taken))
         }
-    return matches
+        if len(reasonings) > 1:
+            changed[turn.at] = turn._replace(dispute=frozenset(reasonings))
+        elif all(found.get(rival, True) for rival in rivals) and _is_evidence(turn, rung, candidates[-1]):
+            claims[turn.at] = (turn, candidates)
+    for turn, reply in _settled(list(claims.values()), rung):
+        changed[turn.at] = Turn(turn.at, turn.message, turn.positions, reply, rung)
+    return [changed.get(turn.at, turn) for turn in turns]
 
 
-def _unshared(winners: Mapping[int, StoredReply]) -> list[int]:
-    """Without random ids, two turns of one chat can look alike while the store has only one of them."""
-    claims = Counter(reply.turn for reply in winners.values())
-    return [index for index, reply in winners.items() if claims[reply.turn] == 1]
+def _under(seeks: Sequence[Seek], turn: Turn) -> list[bytes]:
+    return [
+        fingerprint for seek in seeks for position in turn.positions for fingerprint in seek(position, turn.message)
+    ]
 
 
-def _is_evidence(turn: Message, reply: StoredReply) -> bool:
-    """An empty turn, or a bare tool name under another id, is the beginning of too many finished replies."""
-    stored = reply.turn
+def _fitting(
+    turn: Turn,
+    fits: Callable[[Message, StoredReply], bool] | None,
+    wanted: list[bytes],
+    found: Mapping[bytes, Sequence[StoredReply]],
+    taken: Container[int | None],
+) -> list[StoredReply]:
+    return [
+        reply
+        for fingerprint in wanted
+        for reply in found.get(fingerprint, ())
+        if reply.id not in taken
+        and (not turn.dispute or reply.turn.reasoning in turn.dispute)
+        and (fits is None or fits(turn.message, reply))
+    ]
+
+
+def _settled(claims: list[tuple[Turn, list[StoredReply]]], rung: Rung) -> list[tuple[Turn, StoredReply]]:
+    """Without random ids, two turns of one chat can look alike. They get a reply only if the store has one for each."""
+    if rung.is_certain:
+        return [(turn, candidates[-1]) for turn, candidates in claims]
+    groups: dict[Message, tuple[list[Turn], dict[StoredReply, None]]] = {}
+    for turn, candidates in claims:
+        claimants, copies = groups.setdefault(candidates[-1].turn, ([], {}))
+        claimants.append(turn)
+        copies.update(dict.fromkeys(reply for reply in candidates if reply.turn == candidates[-1].turn))
+    enough = ((claimants, list(copies)) for claimants, copies in groups.values() if len(copies) >= len(claimants))
+    return [pair for claimants, copies in enough for pair in zip(claimants, copies[-len(claimants) :], strict=True)]
+
+
+def _is_evidence(turn: Turn, rung: Rung, reply: StoredReply) -> bool:
+    sent, stored = turn.message, reply.turn
+    if rung.is_certain:
+        return True
+    if turn.is_foreign:  # A gateway may have given our reply its ids, but then it has kept their random ends.
+        ends = [call.id[-_RANDOM_END:] for call in stored.calls]
+        return all(call.id[-_RANDOM_END:] in ends for call in sent.calls)
+    # An empty turn, or a bare tool name under another id, is the beginning of too many finished replies.
     return (
-        reply.is_interrupted
-        or bool(comparable_text(turn.text))
+        rung.fits is None
+        or reply.is_interrupted
+        or bool(comparable_text(sent.text))
         or not (comparable_text(stored.text) or stored.calls)
         or any(
             call.id == own.id or meaning(call.arguments) not in _NO_ARGUMENTS or _same(call, own)
-            for call, own in zip(turn.calls, stored.calls, strict=False)
+            for call, own in zip(sent.calls, stored.calls, strict=False)
         )
     )
 
@@ -176,17 +211,20 @@ def _call_begins(call: Call, stored: Call) -> bool:
     return sent == "{}" or whole.startswith(sent if parse_object(whole) else sent.rstrip('"]}'))
 
 
-def restored(turns: Mapping[int, Message], matches: Mapping[int, Match]) -> dict[int, Message]:
+def restored(turns: list[Turn]) -> list[Turn]:
     """Each matched turn with its reasoning. Where the client's wording means the same, the stored wording is used.
 
     The provider's context cache holds the stored wording.
     """
     originals: dict[str, set[str | None]] = {}
-    for index, match in matches.items():
-        if own := turns[index].reasoning:
-            originals.setdefault(own, set()).add(match.reply.turn.reasoning)
+    for turn in turns:
+        if turn.reply and turn.message.reasoning:
+            originals.setdefault(turn.message.reasoning, set()).add(turn.reply.turn.reasoning)
     fillers = {own for own, stored in originals.items() if len(stored) > 1}  # Such as "tool call" on every turn.
-    return {index: _restored(turns[index], match.reply.turn, fillers) for index, match in matches.items()}
+    return [
+        Turn(turn.at, _restored(turn.message, turn.reply.turn, fillers), *turn[2:]) if turn.reply else turn
+        for turn in turns
+    ]
 
 
 def _restored(sent: Message, stored: Message, fillers: Container[str]) -> Message:
@@ -202,7 +240,8 @@ def _restored(sent: Message, stored: Message, fillers: Container[str]) -> Messag
             text = without_mirror(text)
     if calls != stored.calls:
         calls = _in_stored_wording(calls, stored.calls)
-    return sent._replace(reasoning=reasoning, text=text, calls=calls)
+    is_restored = not sent.reasoning or sent.reasoning != reasoning
+    return sent._replace(reasoning=reasoning, text=text, calls=calls, is_restored=is_restored, memo=stored.memo)
 
 
 def _is_blank_or_respaced(own: str, stored: str) -> bool:

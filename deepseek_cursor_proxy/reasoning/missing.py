@@ -1,24 +1,24 @@
 """What happens to a turn that no stored reply matches: whether its reasoning is lost, and how the chat goes on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
+from typing import NamedTuple
 
 from ..clients.history import STRAY_RESULT
-from ..errors import ProxyError
-from ..messages import Message, Plan
+from ..errors import ProxyError, config_command
+from ..families import FAMILIES
+from ..messages import Call, Message, Plan, last_user_message
+from ..providers import own_call_ids
 from ..system.jsontext import utf8
-from .fingerprints import DEEPSEEKS_ID, typed_words
+from .fingerprints import typed_words, without_random_part
+from .ladder import Turn
 
 RECOVER_COMMAND = "[recover]"
 
-_OUR_ID = r"call_[0-9a-f]{24}"  # Release 1.0.0 gave this form to a call that came without an id.
 _MADE_WITHOUT_THINKING = re.compile(r"call_[0-9]+_ET_")
-_ANOTHER_MAKERS_ID = re.compile(
-    r"(srv)?toolu_([a-z]+_)?[A-Za-z0-9]{20,}"  # Anthropic's.
-    r"|call_(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9]{24}"  # OpenAI's.
-    r"|.{20,}\n.{20,}"  # Cursor joins two ids of its own models with a line break.
-)
+_CURSORS_ID = r".{20,}\n.{20,}"  # Cursor joins two ids of its own models with a line break.
+_ANY_MAKERS_ID = re.compile("|".join({_CURSORS_ID, *(family.call_ids for family in FAMILIES if family.call_ids)}))
 
 # Chinese keyboards give wide brackets. `opencode run` puts quotes around the message, and @ attaches a file.
 _COMMAND = r"[\[【\uff3b] ?recover ?[\]】\uff3d]"
@@ -28,36 +28,73 @@ _COMMAND_LAST = re.compile(rf"(?<![A-Za-z0-9_\])]){_COMMAND}[{_QUOTES}.。!]*\Z"
 _PLACEHOLDER = re.compile(r"\[REASONING MISSING [0-9a-f]{16}\]\s*")
 
 
-def by_other_models(turns: Mapping[int, Message], messages: Sequence[Message]) -> set[int]:
-    """The turns whose ids only another maker gives. A user can change the model only together with a message."""
-    last_user_message = _last_user_message(messages)
-    return {
-        index
-        for index, turn in turns.items()
-        if index < last_user_message and turn.calls and all(_ANOTHER_MAKERS_ID.fullmatch(id) for id, *_ in turn.calls)
-    }
+class Verdict(NamedTuple):
+    """What is decided about the turns that have no reasoning, neither stored nor from the client."""
+
+    turns: Sequence[Turn]  # As they are sent.
+    notes: tuple[str, ...]
+    is_recovered: bool  # The user has just let the lost ones go.
+    refusal: ProxyError | None
 
 
-def needing_reasoning(turns: Mapping[int, Message], messages: Sequence[Message], plan: Plan) -> list[int]:
+def with_foreign_marked(turns: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
+    """Mark the turns whose ids only another family gives. A user can change the model only together with a message."""
+    own_id, round_start = _own_id(plan), last_user_message(messages)
+
+    def is_foreign(call: Call) -> bool:
+        id = without_random_part(call.id)
+        # Clients number calls too, as in `tool_1`. A maker's counted id has the tool's name in it.
+        return bool(_ANY_MAKERS_ID.fullmatch(id) and not own_id.fullmatch(id) and (call.name in id or len(id) >= 20))
+
+    def is_by_another(turn: Turn) -> bool:
+        return turn.at < round_start and bool(turn.message.calls) and all(map(is_foreign, turn.message.calls))
+
+    return [turn._replace(is_foreign=True) if not turn.reply and is_by_another(turn) else turn for turn in turns]
+
+
+def needing_reasoning(turns: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
     """Those of these unmatched turns that may have had reasoning, and whose reasoning the model would read."""
     # Without tools the model reads only the reasoning that follows the last user message.
-    read_after = -1 if plan.tools and plan.tool_choice != "none" else _last_user_message(messages)
-    providers_id = re.compile("|".join(filter(None, (DEEPSEEKS_ID, _OUR_ID, plan.call_ids))))
+    reads_all = plan.tools.definitions and plan.tools.choice != "none" and plan.family.insists_on != "round"
+    own_id, read_after = _own_id(plan), -1 if reads_all else last_user_message(messages)
 
     def may_have_had_reasoning(turn: Message) -> bool:
-        ids = [call.id for call in turn.calls]
+        ids = [without_random_part(call.id) for call in turn.calls]
         # Agents make up calls of their own, and say with an explicit "" that no model thought about them.
-        is_agents_own = turn.reasoning is not None and not any(map(providers_id.fullmatch, ids))
+        is_agents_own = turn.reasoning is not None and not any(map(own_id.fullmatch, ids))
         return bool(ids) and not is_agents_own and not any(map(_MADE_WITHOUT_THINKING.match, ids))
 
-    return [index for index, turn in turns.items() if index > read_after and may_have_had_reasoning(turn)]
+    return [
+        turn for turn in turns if turn.at > read_after and not turn.is_foreign and may_have_had_reasoning(turn.message)
+    ]
 
 
-def _last_user_message(messages: Sequence[Message]) -> int:
-    return next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), -1)
+def _own_id(plan: Plan) -> re.Pattern[str]:
+    return re.compile(own_call_ids(plan.route.provider, plan.family))
 
 
-def asks_to_recover(messages: Sequence[Message]) -> bool:
+def decide(
+    bare: Sequence[Turn], lost: Sequence[Turn], messages: Sequence[Message], plan: Plan, strategy: str
+) -> Verdict:
+    """`bare` holds the turns without reasoning, and `lost` those among them that should have some."""
+    reasonings: dict[int, str | None] = dict.fromkeys((turn.at for turn in bare), "" if plan.thinking.enabled else None)
+    foreign = sum(turn.is_foreign for turn in bare) if plan.thinking.enabled else 0
+    notes = [f"{foreign} turn(s) of another model were sent without reasoning"] if foreign else []
+    is_recovered, error = bool(lost) and _asks_to_recover(messages), None
+    if is_recovered:
+        notes.append(f"{RECOVER_COMMAND}: {len(lost)} turn(s) go on without reasoning")
+    elif lost and strategy == "placeholder":
+        reasonings |= zip((turn.at for turn in lost), _placeholders(lost), strict=True)
+        notes.append(f"{len(lost)} turn(s) were sent with a placeholder for reasoning")
+    elif lost and (strategy == "recover" or not plan.family.insists_on):
+        notes.append(f"recovered: {len(lost)} turn(s) were sent without reasoning")
+    elif lost:
+        notes, error = [], _refusal(lost)
+    turns = [turn._replace(message=turn.message._replace(reasoning=reasonings[turn.at])) for turn in bare]
+    return Verdict(turns, tuple(notes), is_recovered, error)
+
+
+def _asks_to_recover(messages: Sequence[Message]) -> bool:
     """Whether the user typed the command as the first or the last word of a message."""
     typed = (
         typed_words(message)
@@ -67,11 +104,11 @@ def asks_to_recover(messages: Sequence[Message]) -> bool:
     return any(_COMMAND_FIRST.match(words) or _COMMAND_LAST.search(words[-40:]) for words in typed)
 
 
-def placeholders(turns: Sequence[Message]) -> list[str]:
+def _placeholders(turns: Sequence[Turn]) -> list[str]:
     """One for each turn, because the model copies a repeated sentence and stops. They are equal on every request."""
     digest, digests = "", []
     for turn in turns:
-        digest = sha256(utf8(digest + turn.calls[0].id)).hexdigest()[:16]
+        digest = sha256(utf8(digest + turn.message.calls[0].id)).hexdigest()[:16]
         digests.append(f"[REASONING MISSING {digest}]")
     return digests
 
@@ -81,20 +118,20 @@ def without_placeholders(reasoning: str) -> str:
     return _PLACEHOLDER.sub("", reasoning)
 
 
-def refusal(lost: Sequence[Message]) -> ProxyError:
+def _refusal(lost: Sequence[Turn]) -> ProxyError:
     return ProxyError(
         409,
         "missing_reasoning_content",
         f"The proxy does not have the reasoning_content of {len(lost)} earlier tool-call turn(s) in this chat, so it"
         f" sent nothing to the model. To go on without that reasoning, begin your next message with {RECOVER_COMMAND}"
-        " or start a new chat. If you have changed your API key: reasoning belongs to the API key that paid for it,"
+        " or start a new chat. If you have changed the API key in your client: reasoning belongs to that key,"
         " so use the earlier key for this chat. Other causes: the turns were not made through this proxy, they have"
-        " expired, the store was cleared, or the client has changed them. To always go on, set"
-        " missing_reasoning_strategy: recover.",
+        " expired, the store was cleared, or the client has changed them. To always go on, run"
+        f" {config_command('missing_reasoning_strategy', 'recover')}.",
         fields={
             "type": "missing_reasoning_content",
             "missing_reasoning_messages": len(lost),
-            "diagnostic_placeholder": placeholders(lost[:1])[0],
+            "diagnostic_placeholder": _placeholders(lost[:1])[0],
         },
         headers={"x-should-retry": "false"},  # OpenAI's SDKs retry a 409 unless told not to.
     )

@@ -15,6 +15,8 @@ _TABLE = "reasoning_cache"
 
 def import_once(database: Database) -> int:
     """Copy its tool-call turns, and return how many."""
+    if database.run(_has_needless_range):
+        database.write(lambda connection: connection.execute("UPDATE imports SET last_reply = 0"))
     return database.write(_import) if database.run(_is_waiting) else 0
 
 
@@ -25,6 +27,12 @@ def clear(database: Database) -> None:
 
 def _has_table(connection: sqlite3.Connection) -> bool:
     return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (_TABLE,)).fetchall())
+
+
+def _has_needless_range(connection: sqlite3.Connection) -> bool:
+    """The migration cannot tell which replies an earlier release imported. If the table is empty, there are none."""
+    query = f"SELECT 1 FROM imports WHERE first_reply = 0 AND last_reply AND NOT EXISTS (SELECT 1 FROM {_TABLE})"
+    return _has_table(connection) and bool(connection.execute(query).fetchall())
 
 
 def _is_waiting(connection: sqlite3.Connection) -> bool:
@@ -46,7 +54,8 @@ def _import(connection: sqlite3.Connection) -> int:
             fullest[identity] = max(fullest.get(identity, turn), turn, key=_fullness)
     for turn in fullest.values():
         Record(turn, of_imported(turn))(connection)
-    connection.execute("INSERT INTO imports VALUES (?)", (_TABLE,))
+    (last,) = connection.execute("SELECT ifnull(max(id), 0) FROM replies").fetchone()
+    connection.execute("INSERT INTO imports VALUES (?, ?, ?)", (_TABLE, last - len(fullest) + 1, last))
     return len(fullest)
 
 

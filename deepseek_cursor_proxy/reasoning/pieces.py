@@ -3,31 +3,30 @@
 Only the stored replies can show where a turn began and ended, so clients/history.py cannot do this.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from ..clients.history import join_turns
 from ..clients.mirror import comparable_text
 from ..messages import Message
 from . import fingerprints
-from .fingerprints import Position
-from .ladder import EXACT, Lookup, Match, begins_with_same_ids, without_spaces
+from .ladder import EXACT, Lookup, StoredReply, Turn, begins_with_same_ids, without_spaces
 
 
-def separated(messages: Sequence[Message], unmatched: Mapping[int, Position], lookup: Lookup) -> Sequence[Message]:
+def separated(messages: Sequence[Message], turns: Sequence[Turn], lookup: Lookup) -> Sequence[Message]:
     """The messages, with each unmatched turn divided if its calls came from several stored replies."""
-    sought = {
-        index: fingerprints.by_id(position, messages[index])
-        for index, position in unmatched.items()
-        if len(messages[index].calls) > 1 and not messages[index].reasoning
-    }
-    found = lookup([fingerprint for wanted in sought.values() for fingerprint in wanted])
+    suspects = [turn for turn in turns if not turn.reply and len(turn.message.calls) > 1 and not turn.message.reasoning]
+    sought = {turn.at: [fingerprints.by_id(position, turn.message) for position in turn.positions] for turn in suspects}
+    found = lookup([fingerprint for scopes in sought.values() for wanted in scopes for fingerprint in wanted])
     divided = list(messages)
-    for index in sorted(sought, reverse=True):  # From the end, so that the earlier indexes stay valid.
-        sources = [found[fingerprint][0].turn for fingerprint in sought[index] if len(found.get(fingerprint, ())) == 1]
-        if len(sources) == len(messages[index].calls):
-            end = index + 1 + len(sources)
-            divided[index:end] = _divided(messages[index], messages[index + 1 : end], sources)
+    for at in sorted(sought, reverse=True):  # From the end, so that the earlier indexes stay valid.
+        by_call = [
+            {reply.turn for one in wanted for reply in found.get(one, ())} for wanted in zip(*sought[at], strict=True)
+        ]
+        sources = [replies.pop() for replies in by_call if len(replies) == 1]
+        if len(sources) == len(messages[at].calls):
+            end = at + 1 + len(sources)
+            divided[at:end] = _divided(messages[at], messages[at + 1 : end], sources)
     return divided
 
 
@@ -46,32 +45,26 @@ def _divided(merged: Message, results: Sequence[Message], sources: Sequence[Mess
     return messages
 
 
-def joined(
-    messages: Sequence[Message], turns: Mapping[int, Message], matches: Mapping[int, Match]
-) -> tuple[dict[int, Message], dict[int, Match]]:
-    """The turns and their matches, with the later pieces of each split turn moved into its first piece."""
-    turns, matches = dict(turns), dict(matches)
-    head = -1
-    for before, index in pairwise(list(turns)):
-        head = before if before in turns else head
-        first, second = matches.get(head), matches.get(index)
-        match = first or second
-        if not match or match.rung is EXACT or (first and second and first.reply.turn != second.reply.turn):
-            continue
-        between = {message.role for message in messages[before + 1 : index]}
-        # After a tool's result, a message without calls is the model's next turn, even if it repeats the text.
-        if between - {"tool"} or (between and not turns[index].calls):
-            continue
-        if whole := _as_one(turns[head], turns[index], match):
-            turns[head], matches[head] = whole, match
-            matches.pop(index, None)
-            del turns[index]
-    return turns, matches
+def joined(messages: Sequence[Message], turns: Sequence[Turn]) -> list[Turn]:
+    """The turns, with the later pieces of each split turn moved into its first piece."""
+    result = list(turns[:1])
+    for before, turn in pairwise(turns):
+        head = result[-1]
+        found = head if head.reply else turn
+        if found.reply and found.rung is not EXACT and (not turn.reply or turn.reply.turn == found.reply.turn):
+            between = {message.role for message in messages[before.at + 1 : turn.at]}
+            # After a tool's result, a message without calls is the model's next turn, even if it repeats the text.
+            is_adjacent = not between or (between == {"tool"} and turn.message.calls)
+            if is_adjacent and (whole := _as_one(head.message, turn.message, found.reply)):
+                result[-1] = head._replace(message=whole, reply=found.reply, rung=found.rung)
+                continue
+        result.append(turn)
+    return result
 
 
-def _as_one(first: Message, second: Message, match: Match) -> Message | None:
+def _as_one(first: Message, second: Message, reply: StoredReply) -> Message | None:
     """Both pieces as one turn, if together they are the reply or a beginning of it."""
-    whole, stored = join_turns(first, second), match.reply.turn
+    whole, stored = join_turns(first, second), reply.turn
     # Some clients repeat the text beside each call. Anywhere else, a repeated text was said twice.
     text = _squeezed(whole.text if first.calls and second.calls else first.text + second.text)
     if second.is_prefix or not (second.text or second.calls) or not _squeezed(stored.text).startswith(text):
@@ -80,7 +73,7 @@ def _as_one(first: Message, second: Message, match: Match) -> Message | None:
     random_ids = {call.id for call in stored.calls if fingerprints.is_random(call.id)}
     ids = [call.id for call in whole.calls]
     is_proven = random_ids.issuperset(ids) and len(set(ids)) == len(ids)
-    if not (is_proven or begins_with_same_ids(whole._replace(text=""), match.reply)):
+    if not (is_proven or begins_with_same_ids(whole._replace(text=""), reply)):
         return None
     return whole._replace(text=stored.text) if text == _squeezed(stored.text) else whole
 

@@ -1,65 +1,119 @@
 """The restore stage: gives each turn of a request its reasoning back, and stores the reply that follows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
 from ..clients import custom_tools
 from ..errors import ProxyError
 from ..messages import Call, Message, Plan, Reply
+from ..routes import Caller
+from ..settings.schema import Settings
 from ..system.database import StoreUnavailable
 from . import fingerprints, format_1, ladder, missing, pieces
 from .fingerprints import Located, Position
-from .ladder import Match
-from .store import Record, ReplyStore
+from .ladder import StoredReply, Turn
+from .store import Notebook, Record, ReplyStore
+
+_NO_KEY = " "  # Owns the chats of a proxy that holds only added providers' keys. No client can present it.
+
+InProgress = dict[Reply, tuple[Plan, Position]]  # The replies that are still being received.
 
 
-@dataclass(frozen=True)
-class Restoration:
+class Restoration(NamedTuple):
     """A request's messages with their reasoning, and what the accounts want to know about that."""
 
-    plan: Plan
     messages: tuple[Message, ...]
-    position: Position | None = None  # Where the reply will be stored. It is None if the model needs no reasoning.
-    restored: int = 0  # Turns whose reasoning the store supplied.
+    turns: Sequence[Turn] = ()
+    located: Located | None = None  # It is None if the provider takes no reasoning.
     missing: int = 0  # Turns with calls whose reasoning is lost.
-    rungs: Mapping[int, str | None] = field(default_factory=dict)  # For each turn, by its index in `messages`.
-    matched: tuple[Message, ...] = ()  # The stored turns that were found, as they were stored, oldest first.
     notes: tuple[str, ...] = ()
     refusal: ProxyError | None = None  # It is set if the request must not be sent.
-
-
-class _Unmatched(NamedTuple):
-    """What is decided about the turns that have no reasoning, neither stored nor from the client."""
-
-    reasoning: Mapping[int, str | None]  # What each is sent with, by its index.
-    lost: int = 0
-    notes: tuple[str, ...] = ()
-    refusal: ProxyError | None = None
 
 
 class Restorer:
     """Joins the ladder, which is pure, with the store."""
 
-    def __init__(self, store: ReplyStore, strategy: str) -> None:
+    def __init__(self, store: ReplyStore, settings: Settings, in_progress: InProgress) -> None:
         self._store = store
-        self._strategy = strategy
-        # After Stop, the next request can arrive before we have noticed that the client left.
-        self._in_progress: dict[Reply, tuple[Plan, Position]] = {}
+        self._strategy = settings.missing_reasoning_strategy
+        self._in_progress = (
+            in_progress  # After Stop, the next request can arrive before we notice that the client left.
+        )
+        self._holds_keys = bool(settings.held_key or settings.added)
+        self._held_scope = fingerprints.scope_of(settings.held_key or _NO_KEY)
 
-    def restore(self, plan: Plan, api_key: str) -> Restoration:
-        if not plan.needs_reasoning:
-            return Restoration(plan, plan.messages)
+    def restore(self, plan: Plan) -> Restoration:
+        if not plan.route.provider.takes_reasoning:
+            return Restoration(plan.messages)
         try:
-            return self._restore(plan, plan.messages, api_key)
+            return self._restore(plan)
         except StoreUnavailable as error:  # This is no miss: the reasoning is probably still there.
             message = f"The proxy cannot read its store ({error}), so it sent nothing. Send the message again."
-            return Restoration(plan, plan.messages, refusal=ProxyError(503, "store_unavailable", message))
+            return Restoration(plan.messages, refusal=ProxyError(503, "store_unavailable", message))
+
+    def _restore(self, plan: Plan) -> Restoration:
+        # 1. Find each turn's stored reply.
+        messages: Sequence[Message] = plan.messages
+        located, turns = self._find(plan, messages)
+
+        # 2. Undo what the client has merged or split. Turns that have come apart are sought anew.
+        if len(divided := pieces.separated(messages, turns, self._store.find)) > len(messages):
+            messages, (located, turns) = divided, self._find(plan, divided)
+        self._store.note_use([turn.reply for turn in turns if turn.reply], _to_remember(turns))
+        turns = pieces.joined(messages, turns)
+
+        # 3. Give the matched turns their reasoning, and decide about those that are left without any.
+        turns = ladder.restored(turns)
+        bare = [turn for turn in turns if not turn.reply and not (turn.message.reasoning or "").strip()]
+        lost = self._lost(bare, messages, plan) if bare and plan.thinking.enabled else []
+        verdict = missing.decide(bare, lost, messages, plan, self._strategy)
+        if verdict.is_recovered:  # The marks have fingerprints of their own, so they hide no reasoning that turns up.
+            self._store.save(Record(Message("assistant"), [_marks(turn)[0] for turn in lost]))
+
+        # 4. Put the turns back among the other messages. A piece that was joined to its turn is left out.
+        final = {turn.at: turn.message for turn in (*turns, *verdict.turns)}
+        kept = [final.get(at, one) for at, one in enumerate(messages) if at in final or one.role != "assistant"]
+        return Restoration(tuple(kept), turns, located, len(lost), verdict.notes, verdict.refusal)
+
+    def _find(self, plan: Plan, messages: Sequence[Message]) -> tuple[Located, list[Turn]]:
+        caller, model_settings = plan.request.caller, f"{plan.model}\0{plan.thinking.effort or 'off'}"
+        located = fingerprints.locate(messages, self._scope(caller), model_settings)
+        turns = ladder.match_exactly(messages, located, self._store.find)
+        if all(turn.reply for turn in turns):
+            return located, turns
+
+        # The client has changed something, or some turns are not ours, or they were made under an earlier API key.
+        scopes, rungs = self._scopes(caller), ladder.LOWER_RUNGS
+        for scope in scopes[1:]:
+            earlier = fingerprints.locate(messages, scope, model_settings).positions
+            turns = [
+                turn if turn.reply else turn._replace(positions=(*turn.positions, earlier[turn.at])) for turn in turns
+            ]
+        if self._store.has_format_1_rows():
+            rungs = format_1.all_rungs(messages, turns, model_settings)
+        # Copy before querying: a reply that is saved in between is then in the copy, the store, or both.
+        unsaved = [
+            _record(reply, its_plan, position)
+            for reply, (its_plan, position) in self._in_progress.copy().items()
+            if reply.has_started and position.scope in scopes
+        ]
+        turns = missing.with_foreign_marked(turns, messages, plan)
+        for rung in (ladder.EXACT, *rungs) if scopes[1:] else rungs:
+            turns = ladder.match_on(rung, turns, partial(self._store.find, in_progress=unsaved))
+        return located, turns
+
+    def _lost(self, bare: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
+        """A turn without reasoning is lost unless it needs none, or the user has already let it go."""
+        marked = [(turn, _marks(turn)) for turn in missing.needing_reasoning(bare, messages, plan)]
+        found = self._store.find([mark for _, marks in marked for mark in marks])
+        recovered = {marks[0]: reply for _, marks in marked for mark in marks for reply in found.get(mark, ())}
+        self._store.note_use(recovered.values(), {mark: one for mark, one in recovered.items() if mark not in found})
+        return [turn for turn, marks in marked if marks[0] not in recovered]
 
     @contextmanager
-    def saving(self, restoration: Restoration, reply: Reply) -> Iterator[Callable[[], None]]:
+    def saving(self, plan: Plan, restoration: Restoration, reply: Reply) -> Iterator[Callable[[], None]]:
         """Gives a function that stores the reply as far as it has come. Only its first call does anything."""
 
         def save() -> None:
@@ -67,108 +121,35 @@ class Restorer:
                 self._store.save(_record(reply, *self._in_progress[reply]))
             self._in_progress.pop(reply, None)
 
-        if restoration.position:
-            self._in_progress[reply] = (restoration.plan, restoration.position)
+        if restoration.located:
+            self._in_progress[reply] = (plan, restoration.located.reply)
         try:
             yield save
         finally:
             self._in_progress.pop(reply, None)
 
-    def _restore(self, plan: Plan, messages: Sequence[Message], api_key: str) -> Restoration:
-        """Turns and matches go by their index in `messages`."""
-        # 1. Find each turn's stored reply.
-        located = fingerprints.locate(messages, api_key, _model_settings(plan))
-        turns = {index: messages[index] for index in located.positions}
-        matches = ladder.match_exactly(located.exact, self._store.find)
-        if len(matches) < len(turns):  # The client has changed something, or some turns are not ours.
-            matches = self._match_the_rest(plan, messages, turns, located, matches)
-            unmatched = {index: position for index, position in located.positions.items() if index not in matches}
-            # A client may have merged several replies into one turn. Once they are apart, each is sought anew.
-            if len(divided := pieces.separated(messages, unmatched, self._store.find)) > len(messages):
-                return self._restore(plan, divided, api_key)
-        self._store.note_use([match.reply for match in matches.values()], _to_remember(turns, located, matches))
-        if any(match.rung is not ladder.EXACT for match in matches.values()):
-            turns, matches = pieces.joined(messages, turns, matches)  # Or it has split one reply into several turns.
+    def notebook(self, caller: Caller) -> Notebook:
+        return Notebook(self._store, self._scope(caller), partial(self._scopes, caller))
 
-        # 2. Give the matched turns their reasoning, and decide about those that are left without any.
-        restored = ladder.restored(turns, matches)
-        bare = {i: turn for i, turn in turns.items() if i not in matches and not (turn.reasoning or "").strip()}
-        decision = self._decide(plan, messages, bare, located) if bare else _Unmatched({})
-        final = turns | restored | {i: turn._replace(reasoning=decision.reasoning[i]) for i, turn in bare.items()}
+    def note_held_key(self) -> None:
+        """Call this now and then. The replies of this API key are then still found once it has been replaced."""
+        if self._holds_keys:
+            with suppress(StoreUnavailable):
+                self._store.note_held(self._held_scope)
 
-        # 3. Put the turns back among the other messages. A piece that was joined to its turn is no longer in `final`.
-        kept = [index for index, message in enumerate(messages) if index in final or message.role != "assistant"]
-        return Restoration(
-            plan,
-            tuple([final.get(index) or messages[index] for index in kept]),
-            located.reply,
-            restored=sum([not turns[i].reasoning or turns[i].reasoning != restored[i].reasoning for i in restored]),
-            missing=decision.lost,
-            rungs={now: matches[i].rung.name if i in matches else None for now, i in enumerate(kept) if i in final},
-            matched=tuple([matches[index].reply.turn for index in sorted(matches)]),
-            notes=decision.notes,
-            refusal=decision.refusal,
-        )
+    def _scope(self, caller: Caller) -> bytes:
+        return fingerprints.scope_of(caller.forwarded_key) if caller.forwarded_key else self._held_scope
 
-    def _match_the_rest(
-        self,
-        plan: Plan,
-        messages: Sequence[Message],
-        turns: Mapping[int, Message],
-        located: Located,
-        matches: Mapping[int, Match],
-    ) -> dict[int, Match]:
-        # Copy before querying: a reply that is saved in between is then in the copy, the store, or both.
-        in_progress = [
-            _record(reply, its_plan, position)
-            for reply, (its_plan, position) in self._in_progress.copy().items()
-            if reply.has_started and position.scope == located.reply.scope
-        ]
-        rungs: Sequence[ladder.Rung] = ladder.LOWER_RUNGS
-        if self._store.has_format_1_rows():
-            rungs = format_1.all_rungs(messages, located.positions, _model_settings(plan))
-        lookup = partial(self._store.find, in_progress=in_progress)
-        others = missing.by_other_models(turns, messages)
-        return ladder.match_the_rest(rungs, turns, located.positions, matches, lookup, others)
-
-    def _decide(
-        self, plan: Plan, messages: Sequence[Message], bare: Mapping[int, Message], located: Located
-    ) -> _Unmatched:
-        """`bare` holds the turns without reasoning. One is lost unless it needs none, or was recovered before."""
-        if not plan.thinking.enabled:
-            return _Unmatched(dict.fromkeys(bare))
-        empty = dict.fromkeys(bare, "")
-        others = missing.by_other_models(bare, messages)
-        notes = (f"{len(others)} turn(s) of another model were sent without reasoning",) if others else ()
-        marks = {
-            index: fingerprints.as_recovered(located.positions[index], bare[index])
-            for index in missing.needing_reasoning(bare, messages, plan)
-            if index not in others
-        }
-        recovered = self._store.find(list(marks.values()))
-        self._store.note_use({replies[0] for replies in recovered.values()}, {})
-        lost = {index: bare[index] for index, mark in marks.items() if mark not in recovered}
-        if not lost:
-            return _Unmatched(empty, 0, notes)
-        if missing.asks_to_recover(messages):
-            # The marks have fingerprints of their own, so they never hide reasoning that turns up later.
-            self._store.save(Record(Message("assistant"), [marks[index] for index in lost]))
-            note = f"{missing.RECOVER_COMMAND}: {len(lost)} turn(s) go on without reasoning"
-        elif self._strategy == "recover":
-            note = f"recovered: {len(lost)} turn(s) were sent without reasoning"
-        elif self._strategy == "placeholder":
-            empty |= zip(lost, missing.placeholders(list(lost.values())), strict=True)
-            note = f"{len(lost)} turn(s) were sent with a placeholder for reasoning"
-        else:
-            return _Unmatched(empty, len(lost), refusal=missing.refusal(list(lost.values())))
-        return _Unmatched(empty, len(lost), (*notes, note))
+    def _scopes(self, caller: Caller) -> list[bytes]:
+        """A forwarded API key owns only its own replies. The proxy owns those of every key that it has held."""
+        return list(dict.fromkeys((self._scope(caller), *(() if caller.forwarded_key else self._store.held_scopes()))))
 
 
 def stored_turn(reply: Reply, plan: Plan) -> Message:
-    """The reply as it is stored, and as a later `Restoration.matched` holds it."""
+    """The reply as it is stored, and as the ladder later finds it."""
 
     def as_it_will_return(call: Call) -> Call:
-        if call.name in plan.custom_tools and not custom_tools.is_wrapped(call.arguments):
+        if call.name in plan.tools.custom and not custom_tools.is_wrapped(call.arguments):
             return call._replace(arguments=custom_tools.wrap(custom_tools.unwrap(call.arguments)))
         return call
 
@@ -183,17 +164,15 @@ def _record(reply: Reply, plan: Plan, position: Position) -> Record:
     return Record(turn, own, is_interrupted=reply.finish in ("", "length"), replaces=own[0])
 
 
-def _to_remember(
-    turns: Mapping[int, Message], located: Located, matches: Mapping[int, Match]
-) -> dict[bytes, ladder.StoredReply]:
-    """The fingerprints of turns that the next change to the history would otherwise lose, and their replies."""
+def _marks(turn: Turn) -> list[bytes]:
+    return [fingerprints.as_recovered(position, turn.message) for position in turn.positions]
+
+
+def _to_remember(turns: Sequence[Turn]) -> dict[bytes, StoredReply]:
+    """New fingerprints for the replies that the next change to the history, or the end of an old key, would lose."""
     return {
-        fingerprint: match.reply
-        for index, match in matches.items()
-        if match.rung.is_remembered
-        for fingerprint in fingerprints.of_matched(located.positions[index], turns[index], match.reply.turn)
+        fingerprint: turn.reply
+        for turn in turns
+        if turn.reply and turn.rung and (turn.rung.is_remembered or turn.positions[1:])
+        for fingerprint in fingerprints.of_matched(turn.positions[0], turn.message, turn.reply.turn)
     }
-
-
-def _model_settings(plan: Plan) -> str:
-    return f"{plan.model}\0{plan.thinking.effort or 'off'}"

@@ -4,7 +4,7 @@ import logging
 import sqlite3
 import time
 from binascii import crc32
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +15,14 @@ from ..messages import Call, Message
 from ..system.database import Database, StoreUnavailable
 from ..system.jsontext import utf8
 from . import format_1
+from .fingerprints import of_note
 from .ladder import StoredReply
 
 log = logging.getLogger(__name__)
 
 DAY = 24 * 3600
 MAX_CANDIDATES = 32  # A fingerprint with more replies than this tells too little, and would take long to check.
+MAX_HELD_KEYS = 8  # A chat with an unmatched turn is hashed once for each.
 _BATCH = 500  # Older builds of SQLite allow 999 parameters in a statement.
 _SEPARATOR = b"\xff"  # UTF-8 never has this byte. A row begins with it, while a row of format 1 is JSON.
 
@@ -36,8 +38,14 @@ class Record:
 
     def __call__(self, connection: sqlite3.Connection) -> None:
         id = connection.execute(
-            "INSERT INTO replies (used_at, interrupted, reasoning_chars, turn) VALUES (?, ?, ?, ?)",
-            (int(time.time()), self.is_interrupted, len(self.turn.reasoning or ""), _encoded(self.turn)),
+            "INSERT INTO replies (used_at, interrupted, reasoning_chars, turn, memo) VALUES (?, ?, ?, ?, ?)",
+            (
+                int(time.time()),
+                self.is_interrupted,
+                len(self.turn.reasoning or ""),
+                _encoded(self.turn),
+                utf8(self.turn.memo),
+            ),
         ).lastrowid
         connection.execute("DELETE FROM reply_keys WHERE key = ?", (self.replaces,))
         connection.executemany("INSERT OR IGNORE INTO reply_keys VALUES (?, ?)", [(f, id) for f in self.fingerprints])
@@ -59,7 +67,7 @@ class ReplyStore:
     def find(self, fingerprints: list[bytes], in_progress: Sequence[Record] = ()) -> dict[bytes, list[StoredReply]]:
         """The replies under each fingerprint, oldest first.
 
-        A fingerprint is left out if it has too many replies or a damaged one, because any of them may be the right one.
+        The list is empty if there are too many or a damaged one, because any of them may be the right one.
         """
         if not fingerprints:
             return {}
@@ -71,9 +79,9 @@ class ReplyStore:
         replies = self._read(sorted({id for own in ids.values() if len(own) <= MAX_CANDIDATES for id in own}))
         found: dict[bytes, list[StoredReply]] = {}
         for fingerprint, own in ids.items():
-            if len(own) <= MAX_CANDIDATES and all(map(replies.__contains__, own)):
-                found[fingerprint] = [replies[id] for id in own]
-        wanted = set(fingerprints) - (ids.keys() - found.keys()) if unwritten else set()
+            is_readable = len(own) <= MAX_CANDIDATES and all(map(replies.__contains__, own))
+            found[fingerprint] = [replies[id] for id in own] if is_readable else []
+        wanted = {fingerprint for fingerprint in fingerprints if found.get(fingerprint, True)} if unwritten else set()
         for record in unwritten:
             for fingerprint in wanted.intersection(record.fingerprints):
                 found.setdefault(fingerprint, []).append(StoredReply(record.turn, record.is_interrupted))
@@ -82,8 +90,22 @@ class ReplyStore:
     def has_format_1_rows(self) -> bool:
         """Ids only grow, so if any row of release 1.0.0 is left, the first row is one."""
         first_row_is_json = "SELECT substr(turn, 1, 1) != ? FROM replies ORDER BY id LIMIT 1"
-        query = f"SELECT EXISTS (SELECT 1 FROM imports) OR ({first_row_is_json})"
+        imported = "SELECT 1 FROM imports, replies WHERE id BETWEEN first_reply AND last_reply"
+        query = f"SELECT EXISTS ({imported}) OR ({first_row_is_json})"
         return bool(self._database.run(lambda connection: connection.execute(query, (_SEPARATOR,)).fetchone()[0]))
+
+    def note_held(self, scope: bytes) -> None:
+        """Record that the proxy holds this scope's API key now. It seldom has to write."""
+        now = int(time.time())
+        is_fresh = "SELECT 1 FROM held_keys WHERE scope = ? AND held_at >= ?"
+        if not self._database.run(lambda c: c.execute(is_fresh, (scope, now - self._refresh_after)).fetchall()):
+            self._database.write(lambda c: c.execute("REPLACE INTO held_keys VALUES (?, ?)", (scope, now)))
+
+    def held_scopes(self) -> list[bytes]:
+        """Those of the API keys that were held lately enough to have replies left, newest first."""
+        since = time.time() - self._max_age - 2 * self._refresh_after if self._max_age else 0
+        query = f"SELECT scope FROM held_keys WHERE held_at > ? ORDER BY held_at DESC, rowid DESC LIMIT {MAX_HELD_KEYS}"
+        return [scope for (scope,) in self._database.run(lambda c: c.execute(query, (since,)).fetchall())]
 
     def note_use(self, replies: Iterable[StoredReply], new_fingerprints: Mapping[bytes, StoredReply]) -> None:
         """Keep the replies of a live chat from being pruned, and add fingerprints to some. It seldom has to write."""
@@ -122,9 +144,10 @@ class ReplyStore:
     def _read(self, ids: list[int]) -> dict[int, StoredReply]:
         """The replies with these ids, but for those that are damaged."""
         replies = {}
-        for id, used_at, is_interrupted, encoded in self._select(_REPLIES, ids):
+        for id, used_at, is_interrupted, encoded, memo in self._select(_REPLIES, ids):
             try:
-                replies[id] = StoredReply(_decoded(encoded), is_interrupted, id, int(used_at))
+                turn = _decoded(encoded)._replace(memo=memo.decode()) if memo else _decoded(encoded)
+                replies[id] = StoredReply(turn, is_interrupted, id, int(used_at))
             except (ValueError, LookupError, TypeError, AttributeError):
                 if id not in self._reported:
                     self._reported.add(id)
@@ -144,8 +167,31 @@ class ReplyStore:
         return connection.execute(least_used, (2**62, min(excess, _BATCH))).fetchall() if excess > 0 else []
 
 
+@dataclass(frozen=True)
+class Notebook:
+    """Texts under names, such as descriptions of images. They have the same owner and expiry as replies."""
+
+    store: ReplyStore
+    scope: bytes
+    all_scopes: Callable[[], Sequence[bytes]]
+
+    def read(self, names: Sequence[str]) -> dict[str, str]:
+        """The oldest text under each name that has one. A store that cannot be read has none."""
+        with suppress(StoreUnavailable):
+            wanted = {of_note(scope, name): name for scope in self.all_scopes() for name in names}
+            found = self.store.find(list(wanted))
+            notes = {wanted[fingerprint]: replies[0] for fingerprint, replies in found.items() if replies}
+            own = {of_note(self.scope, name): note for name, note in notes.items()}
+            self.store.note_use(notes.values(), {one: note for one, note in own.items() if one not in found})
+            return {name: note.turn.text for name, note in notes.items()}
+        return {}
+
+    def write(self, names: Sequence[str], text: str) -> None:
+        self.store.save(Record(Message("assistant", text), [of_note(self.scope, name) for name in names]))
+
+
 _IDS = "SELECT key, reply FROM reply_keys WHERE key IN ({}) ORDER BY key, reply"
-_REPLIES = "SELECT id, used_at, interrupted, CAST(turn AS BLOB) FROM replies WHERE id IN ({})"
+_REPLIES = "SELECT id, used_at, interrupted, CAST(turn AS BLOB), memo FROM replies WHERE id IN ({})"
 
 
 def _rows(query: str, values: Sequence[object], connection: sqlite3.Connection) -> list[Any]:

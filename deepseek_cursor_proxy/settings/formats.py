@@ -1,7 +1,7 @@
 """The two kinds of settings file, as people type them. No message quotes a value: it may be a key."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import SettingsError
@@ -10,6 +10,8 @@ _NULLS = ("", "~", "null")
 _QUOTED = re.compile(r"""(?:"((?:[^"\\]|\\.)*)"|'((?:[^']|'')*)')\s*(?:#.*)?""")
 # It needs no quotes. People also put it in double quotes without escaping those inside it.
 _JSON_OBJECT = re.compile(r"""("(?=\{\s*"\w))?(\{(?:"(?:[^"\\]|\\.)*"|[^"#])*\})(?(1)")\s*(?:#.*)?""")
+_LINE = re.compile(r"""(\ufeff?[ \t]*)(#[ \t]*)?["']?([\w.-]+)["']?[ \t]*:(.*)""")
+_VALUE = re.compile(r"""(?:"?\{.*\}"?|"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')""")  # One that may have a # in it.
 
 
 class Entry(NamedTuple):
@@ -27,7 +29,7 @@ def read_config(text: str, file_name: str) -> Iterator[Entry]:
             continue
         if empty_key_indent is not None and indent > empty_key_indent:
             raise SettingsError(f"{where}: lists and nesting are not read. Write the value on the line of its name.")
-        pair = re.fullmatch(r"""(["']?)([\w-]+)\1\s*:(.*)""", line)
+        pair = re.fullmatch(r"""(["']?)([\w.-]+)\1\s*:(.*)""", line)
         if not pair:
             raise SettingsError(f"{where}: expected `name: value`. Lists, nesting and `=` are not read.")
         raw = pair[3].strip()
@@ -36,7 +38,41 @@ def read_config(text: str, file_name: str) -> Iterator[Entry]:
             raise SettingsError(f"{where}: write one plain value after the colon, in quotes if it starts with {raw[0]}")
         value = _value(raw, where)
         is_null = value.lower() in _NULLS and not raw.startswith(("'", '"'))
-        yield Entry(pair[2].lower().replace("-", "_"), "" if is_null else value, where)
+        yield Entry(key_of(pair[2]), "" if is_null else value, where)
+
+
+def key_of(typed: str) -> str:
+    """A provider's name keeps its hyphens, because they are also in its models' names."""
+    provider, dot, name = typed.lower().rpartition(".")
+    return provider + dot + name.replace("-", "_")
+
+
+def with_line(text: str, keys: Sequence[str], value: str | None) -> str:
+    """A config file with the first of these keys set, or unset if the value is None. Every other line stays as it is.
+
+    The other keys are other spellings. A comment at the end of the line stays too.
+    """
+    key, newline, lines = keys[0], "\r\n" if "\r\n" in text else "\n", re.findall(r".*\n|.+", text)
+    found = {at: pair for at, line in enumerate(lines) if (pair := _LINE.match(line)) and key_of(pair[3]) in keys}
+    active = [at for at, pair in found.items() if not pair[2]]
+    wanted = f"# {key}:" if value is None else f"{key}: {_written(value)}"
+    for at in active:
+        rest = found[at][4].strip()
+        comment = re.search(r"\s+#.*|$", rest[end.end() if (end := _VALUE.match(rest)) else 0 :])
+        lines[at] = (
+            f"{found[at][1]}{wanted if at == active[0] else f'# {key}:'}{comment[0] if comment else ''}{newline}"
+        )
+    if not active and value is not None:  # It goes below the comment that explains it, if there is one.
+        at = min(found, default=len(lines) - 1) + 1
+        if at and not lines[at - 1].endswith("\n"):
+            lines[at - 1] += newline
+        lines.insert(at, wanted + newline)
+    return "".join(lines)
+
+
+def _written(value: str) -> str:
+    is_plain = re.fullmatch(r"[\w./$][^#]*", value) and value.lower() not in _NULLS
+    return value if is_plain else "'" + value.replace("'", "''") + "'"
 
 
 def read_dotenv(text: str, wanted: Container[str]) -> Iterator[Entry]:

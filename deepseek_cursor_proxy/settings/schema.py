@@ -1,13 +1,15 @@
 """Every setting, once. Flags, variables, the default file and docs/settings.md all derive from here."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
+from ..families import EFFORTS
 from ..limits import MIB
-from ..messages import EFFORTS
 from . import values
+from .formats import Entry
 
 T = TypeVar("T")
 
@@ -43,8 +45,34 @@ _NO_TUNNEL = dict.fromkeys(values.FALSE, "none")
 
 
 @dataclass(frozen=True)
+class ProviderSettings:
+    """The settings that each provider has. An added provider's stand behind its name, as in `kimi.api_key`."""
+
+    base_url: str = ""
+    provider: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def held_key(self) -> str | None:
+        """A key in a header is spent for any caller too, so it needs the same protection."""
+        in_headers = (value for name, value in self.extra_headers.items() if name.lower() in _KEY_HEADERS)
+        return self.api_key or next(in_headers, "").rpartition(" ")[2] or None
+
+    @property
+    def secrets(self) -> list[str | None]:
+        # A provider may quote the token of a header such as "Bearer TOKEN" by itself. A plain word is no secret.
+        words = (word for value in self.extra_headers.values() for word in (value, value.rpartition(" ")[2]))
+        return [self.api_key, *(word for word in words if not word.isalpha() or len(word) >= 16)]
+
+
+PROVIDER_FIELDS = tuple(item.name for item in fields(ProviderSettings))
+
+
+@dataclass(frozen=True)
 class Settings:
-    """What the user has chosen, from all sources. It does not change while the proxy runs."""
+    """What the user has chosen, from all sources."""
 
     backend: str = setting(
         "deepseek", values.choice("deepseek", "cursor"), "Whose models to serve: deepseek or cursor."
@@ -87,8 +115,11 @@ class Settings:
         "off, low or high. Sets `thinking` and the effort, and moves a whole reply's thinking to `cursor_metadata`.",
         "CURSORPIPE_THINKING_LEVEL",
     )
-    display_reasoning: bool = setting(
-        True, values.boolean, "Show thinking at the start of a streamed answer.", "CURSOR_DISPLAY_REASONING"
+    display_reasoning: bool | str = setting(
+        cast("bool | str", True),
+        values.boolean_or_cursor,
+        "Show thinking at the start of a streamed answer: true, false, or cursor for Cursor alone.",
+        "CURSOR_DISPLAY_REASONING",
     )
     collapsible_reasoning: bool = setting(
         False, values.boolean, "Show thinking in a `<details>` block instead of a `<think>` block."
@@ -99,9 +130,19 @@ class Settings:
         "For a tool-call turn whose reasoning is not in the store: reject, recover or placeholder.",
         "MISSING_REASONING_STRATEGY",
     )
-    repair_replies: bool = setting(True, values.boolean, "Repair a faulty reply, and ask again once where that helps.")
+    vision_model: str | None = setting(
+        None,
+        values.word,
+        "The model that describes images for one that cannot see, or none. At DeepSeek it is deepseek-flash.",
+    )
+    repair_replies: bool = setting(
+        True, values.boolean, "Repair a faulty reply or a refused request, and ask again where that helps."
+    )
     daily_budget_usd: float = setting(
         0.0, values.dollars, "Refuse new requests once today's cost has reached this many dollars; 0 is no limit."
+    )
+    chat_titles: bool = setting(
+        False, values.boolean, "Name each chat in the accounts by its first words and its folder, which stores those."
     )
     host: str = setting("127.0.0.1", values.host, "The address to listen on.", on_cursor=("CURSORPIPE_HOST",))
     port: int = setting(
@@ -178,31 +219,52 @@ class Settings:
     prices_path: Path | None = setting(None, values.path, "A JSON file of prices that override the built-in ones.")
     verbose: bool = setting(False, values.boolean, "Also log request and reply bodies. Keys are never logged.")
     trace_dir: Path | None = setting(None, values.path, "Write one JSON file for each request to this folder.")
+    reload_config: bool = setting(True, values.boolean, "Apply a saved change of the config file without a restart.")
+
+    added: Mapping[str, ProviderSettings] = field(default_factory=dict)  # The other providers, by their names.
+    config_path: Path = field(default=Path("config.yaml"), compare=False)
+    # Where each value that is not a default came from, by its key.
+    origins: Mapping[str, Entry] = field(default_factory=dict, compare=False, repr=False)
+
+    def by_key(self) -> dict[str, Any]:
+        """Every value under its key in the config file."""
+        of_added = {f"{name}.{key}": value for name, setup in self.added.items() for key, value in vars(setup).items()}
+        return {name: getattr(self, name) for name in DECLARATIONS} | {key: one for key, one in of_added.items() if one}
+
+    @property
+    def main(self) -> ProviderSettings:
+        if self.backend == "cursor":
+            return ProviderSettings(api_key=self.cursor_api_key)
+        return ProviderSettings(self.base_url, self.provider, self.api_key, self.extra_headers, self.extra_body)
 
     @property
     def held_key(self) -> str | None:
-        """The API key that the proxy itself sends upstream. Without one it forwards the client's."""
-        if self.backend == "cursor":
-            return self.cursor_api_key
-        # A key in a header is spent for any caller too, so it needs the same protection.
-        in_headers = (value for name, value in self.extra_headers.items() if name.lower() in _KEY_HEADERS)
-        return self.api_key or next(in_headers, "").rpartition(" ")[2] or None
+        """The API key that the proxy itself sends to the main provider. Without one it forwards the client's."""
+        return self.main.held_key
 
-    @property
-    def mirror(self) -> str:
-        return ("details" if self.collapsible_reasoning else "think") if self.display_reasoning else ""
+    def mirror(self, is_cursor: bool) -> str:
+        is_shown = is_cursor if self.display_reasoning == "cursor" else self.display_reasoning
+        return ("details" if self.collapsible_reasoning else "think") if is_shown else ""
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        # A provider may quote the token of a header such as "Bearer TOKEN" by itself. A plain word is no secret.
-        words = (word for value in self.extra_headers.values() for word in (value, value.rpartition(" ")[2]))
-        header_values = [word for word in words if not word.isalpha() or len(word) >= 16]
-        return tuple(filter(None, (self.api_key, self.cursor_api_key, *self.access_token, *header_values)))
+        of_providers = (secret for setup in (self.main, *self.added.values()) for secret in setup.secrets)
+        return tuple(filter(None, (self.api_key, self.cursor_api_key, *self.access_token, *of_providers)))
 
 
-DECLARATIONS: dict[str, Declaration] = {item.name: item.metadata["declaration"] for item in fields(Settings)}
+DECLARATIONS: dict[str, Declaration] = {
+    item.name: item.metadata["declaration"] for item in fields(Settings) if item.metadata
+}
 MISSPELLINGS = {"collasible_reasoning": "collapsible_reasoning"}  # The original wrote this in users' files.
 CURSOR_DEFAULTS = {"port": 8080, "model": "composer-2.5", "display_reasoning": False, "tunnel": "none"}
+NEED_RESTART = ("backend", "host", "port", "tunnel", "ngrok_url", "reasoning_content_path")
+
+
+def declaration_of(key: str) -> Declaration | None:
+    """`kimi.api_key` has that of `api_key`."""
+    provider, dot, name = key.rpartition(".")
+    is_usable = not dot or (name in PROVIDER_FIELDS and re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", provider))
+    return DECLARATIONS.get(MISSPELLINGS.get(name, name)) if is_usable else None
 
 
 def default_text(name: str) -> str:
@@ -215,5 +277,8 @@ def default_text(name: str) -> str:
 def default_file() -> str:
     """Every line is a comment, so that a later release's better defaults reach this file's user."""
     entries = (f"# {item.help}\n# {name}: {default_text(name)}".rstrip() for name, item in DECLARATIONS.items())
-    header = "# deepseek-cursor-proxy. To change a setting, remove the # before its name and restart the proxy."
-    return "\n\n".join((header, *entries)) + "\n"
+    header = "# deepseek-cursor-proxy. To change a setting, remove the # before its name and save this file."
+    added = (
+        "# More providers, whose models are then NAME/MODEL.\n# openrouter.api_key:\n# work.base_url:\n# work.provider:"
+    )
+    return "\n\n".join((header, *entries, added)) + "\n"

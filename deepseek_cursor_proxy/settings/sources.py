@@ -2,19 +2,38 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from .. import providers
 from ..errors import SettingsError
 from ..system.files import create_private
 from . import values
 from .formats import Entry, read_config, read_dotenv
-from .schema import CURSOR_DEFAULTS, DECLARATIONS, MISSPELLINGS, Settings, default_file
+from .schema import (
+    CURSOR_DEFAULTS,
+    DECLARATIONS,
+    MISSPELLINGS,
+    PROVIDER_FIELDS,
+    Declaration,
+    ProviderSettings,
+    Settings,
+    declaration_of,
+    default_file,
+)
 
 log = logging.getLogger(__name__)
 
-Layer = dict[str, Any]
+
+class Given(NamedTuple):
+    """A checked value, and the entry that it came from."""
+
+    value: Any
+    entry: Entry
+
+
+Layer = dict[str, Given]
 
 CONFIG_VARIABLES = ("PROXY_CONFIG", "DEEPSEEK_CURSOR_PROXY_CONFIG_PATH")
 _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
@@ -22,37 +41,59 @@ _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
 _DOTENV_SETTINGS = ("thinking_level", "model", "port", "access_token", "cursor_api_key", "session_ttl_minutes")
 # Old config files spell out DeepSeek's defaults for these, which nobody means for the Cursor backend.
 _SPELLED_OUT = ("port", "model")
+_PROVIDERS_KEYS = [f"{name}.api_key" for name in providers.NAMES]
+# An unknown key with one of these in it was meant to guard access or money, or to add a provider.
+_MATTERS = re.compile(r"token(?!s)|key|secret|auth|password|budget|\.")
 
 
-def load(flags: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
-    """Each source becomes a layer of checked values, and a later layer wins over an earlier one."""
-    config_path = _config_path(flags, environment)
-    file = parse_entries(read_config(_read(config_path), str(config_path))) if config_path.exists() else {}
-    typed = {name: text for name, text in flags.items() if name != "config"}
-    flagged = parse_entries(Entry(name, _unquoted(text), flag_of(name)) for name, text in typed.items())
+def load(
+    flags: Mapping[str, str], environment: Mapping[str, str], text: str | None = None, inherited: Iterable[Entry] = ()
+) -> Settings:
+    """Each source becomes a layer of checked values, and a later layer wins over an earlier one.
+
+    `text` stands for the config file's. `inherited` holds the flags and variables of a running proxy.
+    """
+    path = config_path(flags, environment)
+    if text is None:
+        _create_if_missing(path)
+    file = parse_entries(_without_foreign_keys(read_config(read_text(path) if text is None else text, str(path))))
+    typed = (Entry(name, _unquoted(text), flag_of(name)) for name, text in flags.items() if name != "config")
+    flagged = {
+        name: given._replace(value=given.value.absolute()) if isinstance(given.value, Path) else given
+        for name, given in (parse_entries(inherited) | parse_entries(typed)).items()
+    }
     variables = {name: Entry(name, _unquoted(text), name) for name, text in environment.items()}
     backend = {**file, **_from_variables(variables, ["backend"], False), **flagged}.get("backend")
-    on_cursor = backend == "cursor"
+    on_cursor = bool(backend and backend.value == "cursor")
     dotenv = _read_dotenv() if on_cursor else {}
+    of_known_providers = (f"{provider}.{name}" for provider in providers.NAMES for name in PROVIDER_FIELDS)
     layers = [
-        *((dict(CURSOR_DEFAULTS), _for_cursor(file)) if on_cursor else (file,)),
+        *((_implied(CURSOR_DEFAULTS, "the Cursor backend's default"), _for_cursor(file)) if on_cursor else (file,)),
         _from_variables(dotenv, _DOTENV_SETTINGS, on_cursor),
-        _from_variables(variables, DECLARATIONS, on_cursor),
-        {name: value.absolute() if isinstance(value, Path) else value for name, value in flagged.items()},
+        _from_variables(variables, (*DECLARATIONS, *of_known_providers), on_cursor),
+        flagged,
     ]
     if _exposes_thinking(dotenv | variables) and not any("thinking_level" in layer for layer in layers):
-        layers.insert(-2, {"thinking_level": "high"})  # Variables and flags can still change the effort.
-    merged: Layer = {"reasoning_content_path": DECLARATIONS["reasoning_content_path"].default}
+        # Variables and flags can still change the effort.
+        layers.insert(-2, _implied({"thinking_level": "high"}, _EXPOSE_THINKING))
+    merged: Layer = {}
     for layer in layers:
         merged.update(_with_shorthands_expanded(layer))
-    for name, value in merged.items():
-        if isinstance(value, Path):
-            merged[name] = config_path.absolute().parent / value
-    return Settings(**merged)
+    chosen = {"reasoning_content_path": DECLARATIONS["reasoning_content_path"].default}
+    chosen |= {name: given.value for name, given in merged.items() if "." not in name}
+    chosen |= {name: path.absolute().parent / value for name, value in chosen.items() if isinstance(value, Path)}
+    return Settings(
+        **chosen,
+        added={} if on_cursor else _added_providers(merged),
+        config_path=path.absolute(),
+        origins={name: given.entry for name, given in merged.items()},
+    )
 
 
 def variable_names(name: str, on_cursor: bool) -> list[str]:
     """The variables that set `name`, strongest first."""
+    if "." in name:
+        return [f"PROXY_{name.upper().replace('.', '_')}"]
     declaration = DECLARATIONS[name]
     if not on_cursor:
         return [f"PROXY_{name.upper()}", *declaration.variables]
@@ -70,7 +111,7 @@ def _unquoted(text: str) -> str:
     return (quoted[2] if quoted else text).strip()
 
 
-def _config_path(flags: Mapping[str, str], environment: Mapping[str, str]) -> Path:
+def config_path(flags: Mapping[str, str], environment: Mapping[str, str]) -> Path:
     named = flags.get("config") or next(filter(None, map(environment.get, CONFIG_VARIABLES)), None)
     try:
         path = values.path(_unquoted(named or "") or "~/.deepseek-cursor-proxy/config.yaml")
@@ -78,6 +119,10 @@ def _config_path(flags: Mapping[str, str], environment: Mapping[str, str]) -> Pa
         raise SettingsError(f"The config file's path {error}. Name a file with --config.") from None
     if named and not path.exists():
         raise SettingsError(f"The config file {path} does not exist. Create it, or check the path.")
+    return path
+
+
+def _create_if_missing(path: Path) -> None:
     if not path.exists():
         try:
             create_private(path, default_file().encode())
@@ -85,12 +130,12 @@ def _config_path(flags: Mapping[str, str], environment: Mapping[str, str]) -> Pa
             pass  # Another proxy is starting too.
         except OSError as error:
             log.warning("Cannot create %s (%s), so the defaults apply.", path, error.strerror)
-    return path
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """A file that does not exist is empty."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig") if path.exists() else ""
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
     except OSError as error:
@@ -100,33 +145,94 @@ def _read(path: Path) -> str:
 def parse_entries(entries: Iterable[Entry]) -> Layer:
     layer: Layer = {}
     for entry in entries:
-        name = MISSPELLINGS.get(entry.name, entry.name)
-        if name not in DECLARATIONS:
-            raise SettingsError(
-                f"{entry.where}: unknown setting `{name[:40]}`. Did you mean `{nearest(name, DECLARATIONS)}`?"
-            )
+        name, declaration = MISSPELLINGS.get(entry.name, entry.name), checked_declaration(entry.name, entry.where)
         if not entry.text:
             continue
         try:
-            value = DECLARATIONS[name].parse(entry.text)
+            given = Given(declaration.parse(entry.text), entry)
         except ValueError as error:
-            # An @ may follow a password in a URL.
-            shown = "" if DECLARATIONS[name].is_secret or "@" in entry.text else f", not {entry.text[:60]!r}"
-            raise SettingsError(f"{entry.where}: `{name}` {error}{shown}.") from None
+            # An @ may follow a password in a URL, and an API key may have been pasted into the wrong line.
+            is_hidden = declaration.is_secret or "@" in entry.text or entry.text.startswith("sk-")
+            raise SettingsError(
+                f"{entry.where}: `{name}` {error}{'' if is_hidden else f', not {entry.text[:60]!r}'}."
+            ) from None
         # The right spelling may have been added to a file that still has the original's.
         if entry.name in MISSPELLINGS:
-            layer.setdefault(name, value)
-        elif layer.setdefault(name, value) != value and name not in MISSPELLINGS.values():
+            layer.setdefault(name, given)
+        elif layer.setdefault(name, given).value != given.value and name not in MISSPELLINGS.values():
             raise SettingsError(f"{entry.where}: `{name}` is already set to something else. Keep one of the lines.")
         else:
-            layer[name] = value
+            layer[name] = given
     return layer
 
 
-def nearest(word: str, known: Collection[str]) -> str:
+def checked_declaration(key: str, where: str) -> Declaration:
+    if declaration := declaration_of(key):
+        return declaration
+    provider, dot, name = key.rpartition(".")
+    if dot and name in PROVIDER_FIELDS:
+        raise SettingsError(f"{where}: a provider's name must begin with a letter or a digit, and be ASCII.")
+    meant = provider + dot + nearest(name, PROVIDER_FIELDS) if dot else nearest(name, [*DECLARATIONS, *_PROVIDERS_KEYS])
+    raise SettingsError(f"{where}: unknown setting `{key[:40]}`. Did you mean `{meant[:80]}`?")
+
+
+def nearest(word: str, known: Collection[str], cutoff: float = 0) -> str:
+    """It is "" if none has at least the `cutoff` of likeness."""
     from difflib import get_close_matches  # It is slow to import, and needed only for a mistake.
 
-    return get_close_matches(word[:40], known, n=1, cutoff=0)[0]
+    return "".join(get_close_matches(word[:40], known, n=1, cutoff=cutoff))
+
+
+def _without_foreign_keys(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The original ignores a key that it does not know, so its users' files have some. A likely slip still counts."""
+    for entry in entries:
+        if declaration_of(entry.name) or _MATTERS.search(entry.name) or nearest(entry.name, DECLARATIONS, cutoff=0.75):
+            yield entry
+        else:
+            log.warning("%s: `%s` is not a setting, so it is ignored.", entry.where, entry.name[:40])
+
+
+def _added_providers(merged: Layer) -> dict[str, ProviderSettings]:
+    groups: dict[str, Layer] = {}
+    for key, given in merged.items():
+        name, dot, own_key = key.rpartition(".")
+        if dot:
+            groups.setdefault(name, {})[own_key] = given
+    added = {name: ProviderSettings(**{key: one.value for key, one in own.items()}) for name, own in groups.items()}
+    for name, setup in added.items():
+        if problem := _problem_with(name, setup):
+            key, words = problem
+            raise SettingsError(f"{groups[name].get(key, next(iter(groups[name].values()))).entry.where}: {words}")
+    return added
+
+
+def _problem_with(name: str, setup: ProviderSettings) -> tuple[str, str] | None:
+    """The key that is at fault, and the cause."""
+    named, at_address = providers.by_name(setup.provider or name), providers.by_address(setup.base_url)
+    if setup.provider and not named:
+        return "provider", f"`{name}.provider` must be one of {', '.join(providers.NAMES)}."
+    if not setup.base_url and not named:
+        meant = nearest(name, providers.NAMES, cutoff=0.7)
+        return (
+            "",
+            f"`{name}` is not a known provider, so it needs `{name}.base_url`.{meant and f' Did you mean `{meant}`?'}",
+        )
+    if named and not (setup.base_url or named.url):
+        return "provider", f"{named.title} has no usual address, so it needs `{name}.base_url`."
+    host = at_address if setup.base_url else named
+    if host and host.url and (setup.base_url or host.url).startswith("https:"):  # It is a cloud service.
+        if named and named is not host:
+            return (
+                "base_url",
+                f"`{name}.base_url` is {host.title}'s address, so {named.title}'s API key would go there.",
+            )
+        if not setup.held_key:
+            return "", f"`{name}` needs `{name}.api_key`. A client's own API key goes to the main provider alone."
+    return None
+
+
+def _implied(values: Mapping[str, Any], where: str) -> Layer:
+    return {name: Given(value, Entry(name, str(value).lower(), where)) for name, value in values.items()}
 
 
 def _from_variables(variables: Mapping[str, Entry], names: Iterable[str], on_cursor: bool) -> Layer:
@@ -146,7 +252,9 @@ def _read_dotenv() -> dict[str, Entry]:
         return {}
     hosts = variable_names("host", True)
     wanted = {variable for name in _DOTENV_SETTINGS for variable in variable_names(name, True)}
-    variables = {entry.name: entry for entry in read_dotenv(_read(Path(".env")), {*wanted, *hosts, _EXPOSE_THINKING})}
+    variables = {
+        entry.name: entry for entry in read_dotenv(read_text(Path(".env")), {*wanted, *hosts, _EXPOSE_THINKING})
+    }
     for variable in variables.keys() & hosts:
         log.warning(
             "%s: %s is ignored there. Use --host or the real environment.",
@@ -158,21 +266,26 @@ def _read_dotenv() -> dict[str, Entry]:
 
 def _for_cursor(file: Layer) -> Layer:
     """Leave out what the file says for DeepSeek's sake. A file never opens a tunnel for this backend."""
-    is_for_cursor = file.get("backend") == "cursor"
+    is_for_cursor = "backend" in file and file["backend"].value == "cursor"
     return {
-        name: value
-        for name, value in file.items()
+        name: given
+        for name, given in file.items()
         if name not in ("tunnel", "ngrok")
         and (is_for_cursor or name not in CURSOR_DEFAULTS)
-        and not (name in _SPELLED_OUT and value == DECLARATIONS[name].default)
+        and not (name in _SPELLED_OUT and given.value == DECLARATIONS[name].default)
     }
 
 
 def _with_shorthands_expanded(layer: Layer) -> Layer:
     """Expanding within each source lets the higher source win, whichever name it used."""
     layer = dict(layer)
-    if "ngrok" in layer:
-        layer.setdefault("tunnel", "ngrok" if layer.pop("ngrok") else "none")
+    if ngrok := layer.pop("ngrok", None):
+        layer = _implied({"tunnel": "ngrok" if ngrok.value else "none"}, ngrok.entry.where) | layer
     if level := layer.get("thinking_level"):
-        layer.update({"thinking": "disabled"} if level == "off" else {"thinking": "enabled", "reasoning_effort": level})
+        meaning = (
+            {"thinking": "disabled"}
+            if level.value == "off"
+            else {"thinking": "enabled", "reasoning_effort": level.value}
+        )
+        layer |= _implied(meaning, level.entry.where)
     return layer

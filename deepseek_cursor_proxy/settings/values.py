@@ -18,6 +18,12 @@ def boolean(text: str) -> bool:
     return text.lower() in TRUE
 
 
+def boolean_or_cursor(text: str) -> bool | str:
+    if text.lower() not in (*TRUE, *FALSE, "cursor"):
+        raise ValueError("must be true, false or cursor")
+    return "cursor" if text.lower() == "cursor" else boolean(text)
+
+
 def choice(*names: str, aliases: dict[str, str] | None = None) -> Callable[[str], str]:
     known = {**{name: name for name in names}, **(aliases or {})}
 

@@ -80,6 +80,7 @@ class Pool:
         self._defaults = {"Host": self._url.netloc, "User-Agent": f"deepseek-cursor-proxy/{__version__}"}
         self._idle: list[tuple[socket.socket, float]] = []
         self._lock = threading.Lock()
+        self._is_closed = False
 
     @contextmanager
     def request(
@@ -112,7 +113,9 @@ class Pool:
             self._release(sock, is_reusable)
 
     def close(self) -> None:
+        """Requests that are running go on, and so do later ones, but no connection is kept any more."""
         with self._lock:
+            self._is_closed = True
             while self._idle:
                 self._idle.pop()[0].close()
 
@@ -150,7 +153,7 @@ class Pool:
 
     def _release(self, sock: socket.socket, is_reusable: bool) -> None:
         with self._lock:
-            if is_reusable and len(self._idle) < _MAX_IDLE_CONNECTIONS:
+            if is_reusable and not self._is_closed and len(self._idle) < _MAX_IDLE_CONNECTIONS:
                 self._idle.append((sock, time.time()))
             else:
                 sock.close()

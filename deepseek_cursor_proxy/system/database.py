@@ -60,6 +60,22 @@ MIGRATIONS = (
             day TEXT NOT NULL, cause TEXT NOT NULL, requests INTEGER NOT NULL, tokens INTEGER NOT NULL,
             unpriced INTEGER NOT NULL, cost_usd REAL NOT NULL, PRIMARY KEY (day, cause)) WITHOUT ROWID""",
     ),
+    (
+        "ALTER TABLE replies ADD COLUMN memo BLOB",
+        "CREATE TABLE held_keys (scope BLOB NOT NULL UNIQUE, held_at INTEGER NOT NULL)",
+        # The ids of the imported replies. Earlier formats do not say, so there it may be any reply so far.
+        "ALTER TABLE imports ADD COLUMN first_reply INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE imports ADD COLUMN last_reply INTEGER NOT NULL DEFAULT 0",
+        "UPDATE imports SET last_reply = (SELECT ifnull(max(id), 0) FROM replies)",
+        "ALTER TABLE chats ADD COLUMN provider TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE chats ADD COLUMN efforts TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE chats ADD COLUMN last_prompt BLOB NOT NULL DEFAULT x''",
+        """CREATE TABLE chat_losses (
+            day TEXT NOT NULL, chat TEXT NOT NULL, cause TEXT NOT NULL, requests INTEGER NOT NULL,
+            tokens INTEGER NOT NULL, unpriced INTEGER NOT NULL, cost_usd REAL NOT NULL,
+            PRIMARY KEY (day, chat, cause)) WITHOUT ROWID""",
+        "CREATE TABLE titles (chat TEXT PRIMARY KEY, used_at REAL NOT NULL, title TEXT NOT NULL, folder TEXT NOT NULL)",
+    ),
 )
 
 

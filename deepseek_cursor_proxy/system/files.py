@@ -24,6 +24,18 @@ def create_private(path: Path, content: bytes) -> None:
     write_private(path, content, "xb")
 
 
+def replace_private(path: Path, content: bytes) -> None:
+    """Replace a file whole, or else not at all. A link stays a link."""
+    path = path.resolve()
+    draft = beside(path, f"{os.urandom(4).hex()}.new")
+    try:
+        create_private(draft, content)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
 def beside(store: Path, suffix: str) -> Path:
     """Small state that must outlive a damaged store has a file of its own, named after the store."""
     return store.with_name(f"{store.name}.{suffix}")

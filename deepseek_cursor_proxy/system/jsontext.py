@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 JsonObject = dict[str, Any]
@@ -63,6 +64,14 @@ def members(source: JsonObject, name: str) -> list[JsonObject]:
     """The objects in an array inside another program's JSON."""
     values = source.get(name)
     return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
+
+
+def merged(base: JsonObject, added: Mapping[str, Any]) -> JsonObject:
+    """`added` wins, but where both have an object under one name, the fields of both are kept."""
+    return base | {
+        name: merged(base[name], value) if isinstance(base.get(name), dict) and isinstance(value, dict) else value
+        for name, value in added.items()
+    }
 
 
 def as_text(value: object) -> str:

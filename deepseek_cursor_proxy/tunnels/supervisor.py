@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from ..system import processes
+from ..system.jsontext import JsonObject
 from . import Report, Target, TunnelProgram
 from .cloudflared import Cloudflared
 from .ngrok import Ngrok
@@ -39,6 +40,7 @@ class Tunnel:
 
     `state` is replaced whole, so any thread may read it. Its `state` is "starting" before the first URL, "open" while
     the `url` works, "restarting" after a `problem` that may pass, and "failed" after one that needs the user.
+    `since` is when the URL first opened.
     `announce` is given each new URL, and whether it replaces another.
     """
 
@@ -50,7 +52,7 @@ class Tunnel:
         announce: Callable[[str, bool], None],
         waits: Waits = Waits(),  # noqa: B008
     ) -> None:
-        self.state = {"kind": kind, "state": "starting", "url": "", "problem": ""}
+        self.state: JsonObject = {"kind": kind, "state": "starting", "url": "", "problem": "", "since": 0}
         self._program = PROGRAMS[kind]
         self._fixed_url = fixed_url
         self._target = target
@@ -131,7 +133,8 @@ class Tunnel:
     def _note_url(self, url: str) -> None:
         if url == self.state["url"]:
             return
-        self.state = self.state | {"state": "open", "url": url, "problem": ""}
+        since = self.state["since"] if url == self._announced_url else time.time()
+        self.state = self.state | {"state": "open", "url": url, "problem": "", "since": since}
         self._logged_problems.clear()
         if url == self._announced_url:
             log.info("The tunnel is open again at the same URL.")

@@ -2,19 +2,19 @@
 
 import logging
 import time
-from collections import deque
+from dataclasses import replace
 
-from ..backends.deepseek.providers import provider_for
 from ..clients.profiles import CURSOR
 from ..errors import ProxyError, SetupError, redact
-from ..messages import Profile
+from ..messages import Attempt, Plan, Profile
+from ..routes import Caller
 from ..settings.schema import Settings
-from ..system.jsontext import JsonObject, to_text
+from ..system.jsontext import JsonObject, to_text, utf8
 from ..system.terminal import UNCUT, printable, shortened
-from . import trace
+from .activity import Activity, Arrival
 from .budget import Budget
-from .chats import Chats, loss_of
-from .costs import Prices, Tokens, attempts_of, dollars, total
+from .chats import loss_of, title_of
+from .costs import Charge, Prices, Tokens, charge_of, dollars, total
 from .ledger import UNANSWERED, Entry, Ledger
 from .outcome import Outcome
 
@@ -22,33 +22,36 @@ log = logging.getLogger(__name__)
 
 _MAX_SUBJECT_CHARS = 250
 _MAX_REMARK_CHARS = 5000
+_MAX_NOTICE_CHARS = 800
 
 
 class Accountant:
     """Knows of every chat request from `begin` to `record`, and of every other request that was refused."""
 
-    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, activity: Activity) -> None:
         self.ledger = ledger
-        is_deepseek = settings.backend == "deepseek" and provider_for(settings).is_deepseek
-        self.prices = Prices(settings.prices_path, with_built_in=is_deepseek)
+        self.activity = activity
+        self.prices = Prices(settings.prices_path)
         self.keeps_bodies = settings.verbose or bool(settings.trace_dir)
-        self.recent: deque[JsonObject] = deque(maxlen=50)  # Newest first, and in memory only.
-        self.last_from_cursor: JsonObject | None = None
         self._settings = settings
         self._secrets = settings.secrets
         self._budget = Budget(settings.daily_budget_usd, ledger) if settings.daily_budget_usd else None
-        self._chats = Chats(ledger.last_step)
-        self._running: dict[Outcome, None] = {}  # A set that keeps its order.
         if settings.trace_dir:
             try:
                 settings.trace_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             except OSError as error:
                 raise SetupError(f"Cannot create {settings.trace_dir}: {error.strerror}. Check --trace-dir.") from None
 
-    def begin(self, route: str, presented_key: str, is_local: bool, profile: Profile) -> Outcome:
-        outcome = Outcome(route, presented_key, is_local, profile)
-        self._running[outcome] = None
+    def begin(self, path: str, caller: Caller, profile: Profile) -> Outcome:
+        outcome = Outcome(path, caller, profile, self.ledger.clock())
+        self.activity.running[outcome] = None
         return outcome
+
+    def note_client(self, outcome: Outcome, profile: Profile) -> None:
+        """Some clients can be told only by their prompt, so this follows the reading of the body."""
+        outcome.profile = profile
+        if profile == CURSOR:
+            self.activity.note_arrival(Arrival(outcome.started_at, outcome.caller.origin))
 
     def check_budget(self) -> None:
         if self._budget:
@@ -58,73 +61,82 @@ class Accountant:
         """The answers in progress, newest first."""
         return [
             self._heading(outcome) | {"characters": outcome.reply.size if outcome.reply else 0}
-            for outcome in reversed(self._running.copy())
+            for outcome in reversed(self.activity.running.copy())
         ]
 
-    def record_refusal(
-        self, route: str, presented_key: str, is_local: bool, profile: Profile, is_chat: bool, error: ProxyError
-    ) -> None:
+    def record_refusal(self, path: str, caller: Caller, profile: Profile, is_chat: bool, error: ProxyError) -> None:
         """For a request that the web layer refused before it reached the pipeline."""
-        self.record(Outcome(route, presented_key, is_local, profile, is_chat, error=error))
+        self.record(Outcome(path, caller, profile, self.ledger.clock(), is_chat, error=error))
 
     def record(self, outcome: Outcome) -> None:
-        self._running.pop(outcome, None)
-        seconds = time.monotonic() - outcome.started_monotonic
-        heading = self._heading(outcome)
-        entry = self._entry(outcome, heading["subject"])
-        if outcome.is_chat:
+        seconds, activity = time.monotonic() - outcome.started_monotonic, self.activity
+        entries = self._entries(outcome)
+        for entry in entries if outcome.is_chat else ():
             self.ledger.add(entry)
         remarks = self._shown("; ".join(outcome.remarks()), outcome, _MAX_REMARK_CHARS)
-        summary: JsonObject = heading | _summary(outcome, entry) | {"seconds": seconds, "remarks": remarks}
-        self.recent.appendleft(summary)
+        summary: JsonObject = (
+            self._heading(outcome) | _summary(outcome, entries) | {"seconds": seconds, "remarks": remarks}
+        )
+        activity.note_ending(outcome, self._shown(str(outcome.error), outcome, _MAX_NOTICE_CHARS), self.ledger.clock())
+        activity.running.pop(outcome, None)
+        activity.recent.appendleft(summary)
         if outcome.profile == CURSOR:
-            self.last_from_cursor = summary
+            activity.last_from_cursor = summary
         self._write_trace(outcome, seconds)
         notes = "; ".join(filter(None, (summary["lost_cache"], remarks)))
         level = logging.WARNING if outcome.ending in ("failed", "refused") else logging.INFO
-        log.log(level, "%s %s%s", heading["subject"], _figures(outcome, seconds, entry), notes and f" | {notes}")
+        log.log(level, "%s %s%s", summary["subject"], _figures(outcome, summary), notes and f" | {notes}")
         self._log_bodies(outcome)
-        if self._budget:
-            self._budget.warn_after(entry)
+        for entry in entries:
+            if self._budget:
+                self._budget.warn_after(entry)
 
-    def _entry(self, outcome: Outcome, subject: str) -> Entry:
-        link = self._chats.link(outcome)
-        attempts = attempts_of(outcome, link.cached_prompt if link else 0)
-        tokens, model, at = total(attempts), outcome.model, outcome.started_at
-        costs = [
-            self.prices.cost(model, attempt.tokens, at) if attempt.billed_usd is None else attempt.billed_usd
-            for attempt in attempts
-        ]
-        # Any caller can make a name up, so one gets a row only if it is priced or the backend has served it.
-        is_real = self.prices.has(model) or bool(outcome.reply and (outcome.reply.has_started or outcome.reply.usage))
-        step = self._chats.remember(link, attempts, time.time()) if link and attempts else None
-        loss = loss_of(link, attempts) if link else None
-        return Entry(
-            at,
-            printable(subject) if is_real else UNANSWERED,
-            outcome.profile.name,
-            outcome.ending,
-            outcome.restored,
-            outcome.missing,
-            tokens,
-            cost_usd=sum(filter(None, costs)),
-            is_unpriced=None in costs,
-            is_estimate=any(attempt.is_estimate for attempt in attempts),
-            estimated_cost_usd=sum(cost or 0 for cost, one in zip(costs, attempts, strict=True) if one.is_estimate),
-            step=step,
-            first_turn=link.first_turn if link else b"",
-            loss=loss,
-            # A loss costs what its tokens cost as misses, less what they would have cost as hits.
-            lost_usd=self.prices.cost(model, Tokens(-loss.tokens, loss.tokens), at) if loss else None,
+    def _entries(self, outcome: Outcome) -> list[Entry]:
+        """The request's own, and then one for each description of an image that it paid for."""
+        plan, reply, at = outcome.plan, outcome.reply, outcome.started_at
+        entry = Entry(
+            at, UNANSWERED, outcome.profile.name, outcome.ending, restored=outcome.restored, missing=outcome.missing
         )
+        # Any caller can make a name up, so one gets a row only if it is priced or the backend has served it.
+        if plan and (self.prices.has(plan.route, plan.model) or (reply and (reply.has_started or reply.usage))):
+            entry = replace(entry, model=self._name(plan, outcome), provider=plan.route.title)
+        if not (plan and reply and outcome.restoration):
+            return [entry]
+        written = reply.turn()
+        link = self.activity.chats.link(reply.last_attempt or Attempt(plan, {}), outcome.restoration, reply, at)
+        charges, asides = list[Charge](), []
+        for attempt in reply.attempts:
+            charge = charge_of(attempt, written, 0 if attempt.is_aside else link.cached_prompt, self.prices, at)
+            if charge and attempt.is_aside:
+                name, provider = self._name(attempt.plan, outcome), attempt.plan.route.title
+                asides.append(Entry(at, name, entry.client, "answered", [charge], provider, chat=link.chat))
+            elif charge:
+                charges.append(charge)
+        if charges:
+            if loss := loss_of(link, charges):
+                # A loss costs what its tokens cost as misses, less what they would have cost as hits.
+                loss = loss._replace(
+                    usd=self.prices.cost(plan.route, plan.model, Tokens(-loss.tokens, loss.tokens), at)
+                )
+            step = self.activity.chats.remember(link, charges, self.ledger.clock())
+            effort = plan.thinking.effort or ("on" if plan.thinking.enabled else "off")
+            title = self._title(plan, outcome) if self._settings.chat_titles else None
+            entry = replace(entry, charges=charges, effort=effort, chat=link.chat, step=step, loss=loss, title=title)
+        return [entry, *asides]
+
+    def _name(self, plan: Plan, outcome: Outcome) -> str:
+        return printable(self._shown(plan.label, outcome, _MAX_SUBJECT_CHARS))
+
+    def _title(self, plan: Plan, outcome: Outcome) -> tuple[str, str]:
+        return title_of(plan.messages, lambda text: utf8(redact(text, self._secrets_of(outcome))).decode())
 
     def _heading(self, outcome: Outcome) -> JsonObject:
         return {
             "started_at": outcome.started_at,
             "client": outcome.profile.name,
-            "is_local": outcome.is_local,
+            "is_local": outcome.caller.is_local,
             "is_chat": outcome.is_chat,
-            "subject": self._shown(outcome.model or outcome.route, outcome, _MAX_SUBJECT_CHARS),
+            "subject": self._shown(outcome.plan.label if outcome.plan else outcome.path, outcome, _MAX_SUBJECT_CHARS),
         }
 
     def _shown(self, text: str, outcome: Outcome, limit: int) -> str:
@@ -132,13 +144,13 @@ class Accountant:
 
     def _secrets_of(self, outcome: Outcome) -> tuple[str, ...]:
         # Where the proxy holds the API key, a client sends any word, such as "deepseek", and that is no secret.
-        is_stand_in = outcome.presented_key.isalpha() and len(outcome.presented_key) < 16
-        return self._secrets if is_stand_in else (outcome.presented_key, *self._secrets)
+        key = outcome.caller.presented_key
+        return self._secrets if key.isalpha() and len(key) < 16 else (key, *self._secrets)
 
     def _write_trace(self, outcome: Outcome, seconds: float) -> None:
         if self._settings.trace_dir and outcome.body:
             try:
-                trace.write(self._settings.trace_dir, outcome, seconds, self._secrets_of(outcome))
+                outcome.write_trace(self._settings.trace_dir, seconds, self._secrets_of(outcome))
             except (OSError, RecursionError) as error:
                 log.warning("Cannot write this request's trace: %s.", error)
 
@@ -146,44 +158,43 @@ class Accountant:
         if self._settings.verbose and outcome.body:
             secrets = self._secrets_of(outcome)
             log.info("  request: %s", redact(outcome.body.decode(errors="replace"), secrets), extra=UNCUT)
-            if outcome.upstream:
-                log.info("  upstream request: %s", redact(to_text(outcome.upstream.body), secrets), extra=UNCUT)
-            log.info("  reply: %s", redact(to_text(trace.reply_json(outcome)), secrets), extra=UNCUT)
+            if outcome.sent:
+                log.info("  upstream request: %s", redact(to_text(outcome.sent.body), secrets), extra=UNCUT)
+            log.info("  reply: %s", redact(to_text(outcome.reply_json()), secrets), extra=UNCUT)
 
 
-def _figures(outcome: Outcome, seconds: float, entry: Entry) -> str:
-    figures = f"{outcome.status} {seconds:.2f}s"
-    if outcome.plan:
-        rounds = [message.role for message in outcome.plan.messages].count("user")
-        sent = outcome.upstream.messages if outcome.upstream and outcome.plan.needs_reasoning else ()
-        lengths = [len(message.reasoning) for message in sent if message.reasoning is not None]
-        figures += f" rounds={rounds} reasoning={len(lengths)}/{sum(lengths)}"
-        figures += f" restored={outcome.restored} missing={outcome.missing}"
-    if entry.step:
-        figures += f" cache={entry.tokens.cache_hit}/{entry.tokens.cache_miss} output={entry.tokens.output}"
-        figures += "" if _cost(entry) is None else f" cost=${entry.cost_usd:.6f}"
-        figures += f"{' (estimated)' if entry.is_estimate else ''} chat={entry.step.chat}"
-    return figures
-
-
-def _summary(outcome: Outcome, entry: Entry) -> JsonObject:
-    """What the status page shows of a finished request."""
+def _summary(outcome: Outcome, entries: list[Entry]) -> JsonObject:
+    """What the log and the status page show of a finished request. Its cost includes the descriptions of images."""
+    entry, cost = entries[0], sum(one.cost_usd for one in entries)
     lost_cache = ""
     if entry.loss:
-        price = "" if entry.lost_usd is None else f" ({dollars(entry.lost_usd)} extra)"
+        price = "" if entry.loss.usd is None else f" ({dollars(entry.loss.usd)} extra)"
         lost_cache = f"lost the cache for {entry.loss.tokens:,} tokens{price}: {entry.loss.words}"
     return {
         "status": outcome.status,
+        "code": outcome.error.code if outcome.error else None,
         "ending": entry.ending,
-        "chat": entry.step.chat if entry.step else None,
-        "tokens": entry.tokens,
-        "is_estimate": entry.is_estimate,
+        "chat": entries[-1].chat or None,
+        "tokens": total(entry.charges),
+        "is_estimate": any(charge.is_estimate for one in entries for charge in one.charges),
         "restored": entry.restored,
         "missing": entry.missing,
-        "cost_usd": _cost(entry),
+        "cost_usd": None if entry.is_unpriced and not cost else cost,
         "lost_cache": lost_cache,
     }
 
 
-def _cost(entry: Entry) -> float | None:
-    return None if entry.is_unpriced and not entry.cost_usd else entry.cost_usd
+def _figures(outcome: Outcome, summary: JsonObject) -> str:
+    figures = f"{outcome.status} {summary['seconds']:.2f}s"
+    if outcome.plan:
+        rounds = [message.role for message in outcome.plan.messages].count("user")
+        sent = outcome.sent.plan.messages if outcome.sent and outcome.plan.route.provider.takes_reasoning else ()
+        lengths = [len(message.reasoning) for message in sent if message.reasoning is not None]
+        figures += f" rounds={rounds} reasoning={len(lengths)}/{sum(lengths)}"
+        figures += f" restored={summary['restored']} missing={summary['missing']}"
+    if summary["chat"]:
+        hits, misses, output = summary["tokens"]
+        figures += f" cache={hits}/{misses} output={output}"
+        figures += "" if summary["cost_usd"] is None else f" cost=${summary['cost_usd']:.6f}"
+        figures += f"{' (estimated)' if summary['is_estimate'] else ''} chat={summary['chat']}"
+    return figures

@@ -2,9 +2,8 @@
 
 import logging
 from contextlib import suppress
-from datetime import date
 
-from ..errors import ProxyError
+from ..errors import ProxyError, config_command
 from ..system.database import StoreUnavailable
 from .costs import dollars
 from .ledger import Entry, Ledger
@@ -20,7 +19,7 @@ class Budget:
     def __init__(self, limit_usd: float, ledger: Ledger) -> None:
         self._limit = limit_usd
         self._ledger = ledger
-        self._warned_on: date | None = None
+        self._warned_on = ""
         self._unpriced_models: set[str] = set()
 
     def check(self) -> None:
@@ -34,8 +33,9 @@ class Budget:
                 402,
                 "daily_budget",
                 f"The proxy's daily budget is used up: today has cost {dollars(spent)}, and daily_budget_usd is"
-                f" {dollars(self._limit)}. Nothing was sent. To go on, raise that setting (0 is no limit) and restart"
-                " the proxy, or wait until midnight on its machine. The status page shows where the money went.",
+                f" {dollars(self._limit)}. Nothing was sent. To go on, raise it (0 is no limit) with"
+                f" {config_command('daily_budget_usd', 'AMOUNT')}, or wait until midnight on the proxy's machine."
+                " The status page shows where the money went.",
             )
 
     def warn_after(self, entry: Entry) -> None:
@@ -47,8 +47,11 @@ class Budget:
                 entry.model,
             )
         with suppress(StoreUnavailable):  # The next request's check reports it.
-            if self._warned_on != date.today() and (spent := self._ledger.spent_today()) >= WARNING_SHARE * self._limit:
-                self._warned_on = date.today()
+            if (
+                self._warned_on != self._ledger.today()
+                and (spent := self._ledger.spent_today()) >= WARNING_SHARE * self._limit
+            ):
+                self._warned_on = self._ledger.today()
                 log.warning(
                     "Today has cost %s, which is %d%% of daily_budget_usd (%s). From 100%% on, requests are refused.",
                     *(dollars(spent), 100 * spent / self._limit, dollars(self._limit)),

@@ -6,15 +6,15 @@ Prices are in USD for a million tokens. They come from the dated table in prices
 import json
 import pkgutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..backends.deepseek.providers import CURRENT_NAMES
-from ..errors import ClientLeft, SettingsError, UpstreamError
-from ..messages import Message, UpstreamRequest
+from .. import names, providers
+from ..errors import SettingsError
+from ..messages import Attempt, Message, Plan
+from ..routes import Route
 from ..system.jsontext import JsonObject, member, parse, to_text, utf8
-from .outcome import Outcome
 
 CACHE_STEP = 128  # DeepSeek's context cache hits in whole steps of this many tokens.
 _TOKENS_A_CHARACTER = 0.3  # This suits English and code. A Chinese character takes about twice as much.
@@ -32,41 +32,36 @@ class Tokens(NamedTuple):
         return self.cache_hit + self.cache_miss
 
 
-class Attempt(NamedTuple):
-    """What the backend used when it was asked once."""
+class Charge(NamedTuple):
+    """What one attempt used and cost."""
 
     tokens: Tokens
     is_estimate: bool = False
     reports_hits: bool = False  # Some providers never say what was cached, which is not the same as nothing.
-    billed_usd: float | None = None  # The provider's own figure.
+    usd: float | None = None  # None means that the model has no price.
 
 
-def attempts_of(outcome: Outcome, cached_prompt: int) -> list[Attempt]:
-    """`cached_prompt` is the length of an earlier prompt that this one extends, or 0. Only estimates use it."""
-    reply, upstream = outcome.reply, outcome.upstream
-    if reply is None or upstream is None:
-        return []
-    attempts = [read_usage(usage) if usage else _estimated(upstream, cached_prompt) for usage in reply.discarded_usages]
-    last = read_usage((outcome.error.usage if isinstance(outcome.error, UpstreamError) else None) or reply.usage or {})
-    if any(last.tokens) or last.billed_usd is not None:
-        attempts.append(last)
-    elif reply.size > reply.discarded_size or _left_while_waiting(outcome):
-        # The reply also holds what earlier attempts wrote, and their usage has counted that.
-        output = _estimate_messages([reply.turn()]) - total(attempts).output
-        attempts.append(_estimated(upstream, cached_prompt, max(output, 0)))
-    return attempts
+def charge_of(attempt: Attempt, written: Message, cached_prompt: int, prices: "Prices", at: float) -> Charge | None:
+    """None if the attempt was free. Only an estimate uses the next two arguments.
+
+    `written` is the whole reply, and `cached_prompt` the length of an earlier prompt that this one extends, or 0.
+    """
+    charge = read_usage(attempt.usage or {})
+    if not any(charge.tokens) and charge.usd is None:
+        if not attempt.is_billed:
+            return None
+        characters = sum(map(len, _texts([written])))
+        per_character = _estimate_messages([written]) / characters if characters else _TOKENS_A_CHARACTER
+        charge = _estimated(attempt.plan, cached_prompt, attempt.size * per_character)
+    price = prices.cost(attempt.plan.route, attempt.plan.model, charge.tokens, at)
+    return charge._replace(usd=price) if charge.usd is None else charge
 
 
-def _left_while_waiting(outcome: Outcome) -> bool:
-    """The backend had the prompt by then, so it has probably billed that."""
-    return isinstance(outcome.error, ClientLeft) and not outcome.error.was_between_attempts
+def total(charges: Iterable[Charge]) -> Tokens:
+    return Tokens(*map(sum, zip(*(charge.tokens for charge in charges), strict=True)))
 
 
-def total(attempts: Iterable[Attempt]) -> Tokens:
-    return Tokens(*map(sum, zip(*(attempt.tokens for attempt in attempts), strict=True)))
-
-
-def read_usage(usage: JsonObject) -> Attempt:
+def read_usage(usage: JsonObject) -> Charge:
     places = (
         usage.get("prompt_cache_hit_tokens"),  # DeepSeek
         member(usage, "prompt_tokens_details").get("cached_tokens"),  # OpenAI's form, which most providers use
@@ -75,32 +70,38 @@ def read_usage(usage: JsonObject) -> Attempt:
     hits = [_count(value) for value in places if type(value) is int]
     hit = max(hits, default=0)
     miss = _count(usage.get("prompt_cache_miss_tokens")) or _count(_count(usage.get("prompt_tokens")) - hit)
-    cost = usage.get("cost")  # OpenRouter
-    billed = float(cost) if isinstance(cost, int | float) and not isinstance(cost, bool) and 0 <= cost < 1e6 else None
-    return Attempt(Tokens(hit, miss, _count(usage.get("completion_tokens"))), False, bool(hits), billed)
+    billed = _amount(usage.get("cost"))  # OpenRouter
+    if usage.get("is_byok") is True:  # That was only its fee, because the user's own key at the host paid the rest.
+        billed = (billed or 0) + (_amount(member(usage, "cost_details").get("upstream_inference_cost")) or 0)
+    return Charge(Tokens(hit, miss, _count(usage.get("completion_tokens"))), False, bool(hits), billed)
+
+
+def _amount(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e6 else None
 
 
 def _count(value: object) -> int:
     return value if type(value) is int and 0 < value < 2**40 else 0
 
 
-def _estimated(upstream: UpstreamRequest, cached_prompt: int, output: float = 0) -> Attempt:
-    messages = upstream.messages
+def _estimated(plan: Plan, cached_prompt: int, output: float) -> Charge:
+    messages = plan.messages
     if cached_prompt:  # What is new since that prompt is the turn that answered it, and all that follows.
         last_turn = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=0)
         prompt = cached_prompt + _estimate_messages(messages[last_turn:])
     else:
-        prompt = _estimate_messages(messages) + _estimate_text(to_text(upstream.plan.tools))
+        prompt = _estimate_messages(messages) + _estimate_text(to_text(plan.tools.definitions))
     hit = cached_prompt - cached_prompt % CACHE_STEP
-    return Attempt(Tokens(hit, round(prompt) - hit, round(output)), is_estimate=True)
+    return Charge(Tokens(hit, round(prompt) - hit, round(output)), is_estimate=True)
 
 
 def _estimate_messages(messages: Iterable[Message]) -> float:
-    return sum(
-        _estimate_text(text)
-        for message in messages
-        for text in (message.text, message.reasoning or "", *(call.name + call.arguments for call in message.calls))
-    )
+    return sum(map(_estimate_text, _texts(messages)))
+
+
+def _texts(messages: Iterable[Message]) -> Iterator[str]:
+    for message in messages:
+        yield from (message.text, message.reasoning or "", *(call.name + call.arguments for call in message.calls))
 
 
 def _estimate_text(text: str) -> float:
@@ -114,25 +115,22 @@ def dollars(amount: float) -> str:
 
 
 class Prices:
-    """The user's own price file, over DeepSeek's prices. Those apply only where DeepSeek is the provider."""
+    """The user's own price file, over the makers' prices. Those apply only at the maker's own paid API."""
 
-    def __init__(self, override: Path | None = None, with_built_in: bool = True) -> None:
-        table: JsonObject = parse((pkgutil.get_data(__package__, "prices.json") or b"").decode())
-        if not with_built_in:
-            table["models"] = {}
-        if override:
-            own = _read(override, table)
-            table |= {"as_of": override.name} | own | {"models": table["models"] | own.get("models", {})}
-        self._table = table
-        self.as_of = str(table["as_of"])
-        self.is_empty = not table["models"]
+    def __init__(self, override: Path | None = None) -> None:
+        built_in: JsonObject = parse((pkgutil.get_data(__package__, "prices.json") or b"").decode())
+        own: JsonObject = {"as_of": override.name} | _read(override, built_in) if override else {}
+        self._table = built_in | own
+        self._built_in: dict[str, JsonObject] = built_in["models"]
+        self._own: dict[str, JsonObject] = own.get("models", {})
+        self.as_of = str(self._table["as_of"])
 
-    def has(self, model: str) -> bool:
-        return self._rates(model) is not None
+    def has(self, route: Route, model: str) -> bool:
+        return self._rates(route, model) is not None
 
-    def cost(self, model: str, tokens: Tokens, at: float) -> float | None:
+    def cost(self, route: Route, model: str, tokens: Tokens, at: float) -> float | None:
         """None for a model that the table does not have, because a guess could be far off."""
-        rates = self._rates(model)
+        rates = self._rates(route, model)
         if rates is None:
             return None
         utc = time.gmtime(at)
@@ -140,9 +138,13 @@ class Prices:
         rate = rates["peak" if is_peak or "off_peak" not in rates else "off_peak"]
         return float(sum(rate[kind] * count for kind, count in zip(Tokens._fields, tokens, strict=True)) / 1e6)
 
-    def _rates(self, model: str) -> JsonObject | None:
-        models: dict[str, JsonObject] = self._table["models"]
-        return models.get(model) or models.get(CURRENT_NAMES.get(model, model))
+    def _rates(self, route: Route, model: str) -> JsonObject | None:
+        newest = names.FLASH if model in names.OLD_NAMES else model
+        if own := self._own.get(route.label(model)) or self._own.get(route.label(newest)):
+            return own
+        if route.provider in (providers.DEEPSEEK, providers.UNKNOWN):
+            return self._built_in.get(newest)
+        return None if route.is_subscription else self._built_in.get(f"{route.provider.name}/{model}")
 
 
 def _read(path: Path, built_in: JsonObject) -> JsonObject:

@@ -1,16 +1,19 @@
-"""Totals in the store: by day and model, by chat, and by the cause of a lost cache. Only figures are stored."""
+"""Totals in the store: by day and model, by chat, and by the cause of a lost cache. Only figures, hashes and, if the
+user wants them, titles are stored.
+"""
 
 import sqlite3
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import partial
+from typing import NamedTuple
 
 from ..system.database import Database, StoreUnavailable
 from ..system.jsontext import JsonObject
-from .chats import Loss, Step
-from .costs import Tokens
+from .costs import Charge, total
 
 MAX_ROWS = 5000  # In each table.
 UNANSWERED = "(unknown model)"
@@ -21,6 +24,7 @@ _FORMAT_2_FIGURES = ("stopped", "refused", "estimated", "estimated_cost_usd")
 _DAY_FIGURES = (*_FORMAT_1_FIGURES, *_FORMAT_2_FIGURES)
 _CHAT_FIGURES = ("steps", *_TOKENS, "estimated", "unpriced", "cost_usd", "lost_tokens", "lost_usd")
 _LOSS_FIGURES = ("requests", "tokens", "unpriced", "cost_usd")
+_LAST_STEP = ("first_turn", "last_turn", "last_at", "last_prompt_tokens", "last_prompt")
 
 
 def _upsert(table: str, key: str, added: Sequence[str], replaced: Sequence[str] = (), kept: Sequence[str] = ()) -> str:
@@ -35,77 +39,118 @@ def _upsert(table: str, key: str, added: Sequence[str], replaced: Sequence[str] 
 
 _ADD_TO_DAY = _upsert("usage", "day, model", _DAY_FIGURES)
 _ADD_TO_CAUSE = _upsert("cache_losses", "day, cause", _LOSS_FIGURES)
+_ADD_TO_CHATS_CAUSE = _upsert("chat_losses", "day, chat, cause", _LOSS_FIGURES)
 _ADD_TO_CHAT = _upsert(
-    "chats",
-    "day, chat, model",
-    _CHAT_FIGURES,
-    replaced=("last_at", "first_turn", "last_turn", "last_prompt_tokens"),
-    kept=("client", "started_at"),
+    "chats", "day, chat, model", _CHAT_FIGURES, kept=("client", "provider", "started_at", *_LAST_STEP)
 )
+_ROW = "day = :day AND chat = :chat AND model = :model"
+_NOTE_STEP = f"UPDATE chats SET {', '.join(f'{name} = :{name}' for name in _LAST_STEP)} WHERE {_ROW}"
+_NOTE_EFFORT = (
+    f"UPDATE chats SET efforts = efforts || :effort || ',' WHERE {_ROW}"
+    " AND NOT instr(',' || efforts, ',' || :effort || ',')"
+)
+_NOTE_TITLE = _upsert("titles", "chat", (), replaced=("used_at",), kept=("title", "folder"))
+_KEYS = {
+    "usage": "day, model",
+    "chats": "day, chat, model",
+    "cache_losses": "day, cause",
+    "chat_losses": "day, chat, cause",
+}
+
+
+class Step(NamedTuple):
+    """What is remembered of one request of a chat."""
+
+    chat: str
+    first_turn: bytes  # Hashes of the chat's oldest known turn, and of this request's reply.
+    turn: bytes
+    ended_at: float
+    paid_tokens: int  # How much of its prompt the provider is known to have read.
+    prompt: bytes  # The hashes that chats.py makes. A step of an earlier release has none.
+
+
+class Loss(NamedTuple):
+    """A lost context cache."""
+
+    tokens: int
+    cause: str
+    words: str
+    usd: float | None = None
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The figures of one chat request. Calling it with a connection adds them to the totals."""
+    """The figures of one request to one model. Calling it with a connection adds them to the totals."""
 
     started_at: float
     model: str
     client: str
     ending: str
-    restored: int
-    missing: int
-    tokens: Tokens
-    cost_usd: float  # Of the attempts that have a price.
-    is_unpriced: bool
-    is_estimate: bool
-    estimated_cost_usd: float  # The part of `cost_usd` for which the backend reported no usage.
-    step: Step | None  # It is None if the request used no tokens.
-    first_turn: bytes
-    loss: Loss | None
-    lost_usd: float | None
+    charges: Sequence[Charge] = ()
+    provider: str = ""
+    effort: str = ""
+    restored: int = 0
+    missing: int = 0
+    chat: str = ""  # It is "" if the request used no tokens.
+    step: Step | None = None  # The description of an image belongs to a chat, but is no step of it.
+    loss: Loss | None = None
+    title: tuple[str, str] | None = None  # With the project's folder.
 
     @property
     def day(self) -> str:
         return day_of(self.started_at)
 
+    @property
+    def cost_usd(self) -> float:
+        return sum(charge.usd or 0 for charge in self.charges)
+
+    @property
+    def is_unpriced(self) -> bool:
+        return any(charge.usd is None for charge in self.charges)
+
     def __call__(self, connection: sqlite3.Connection) -> None:
-        lost_tokens, lost_usd = self.loss.tokens if self.loss else 0, self.lost_usd or 0.0
+        step, loss = self.step or Step(self.chat, b"", b"", self.started_at, 0, b""), self.loss or Loss(0, "", "")
         values = {
             **vars(self),
-            **dict(zip(_TOKENS, self.tokens, strict=True)),
+            **dict(zip(_TOKENS, total(self.charges), strict=True)),
+            **dict(zip(_LAST_STEP, step[1:], strict=True)),
             "day": self.day,
+            "cost_usd": self.cost_usd,
             "requests": 1,
+            "steps": bool(self.step),
             "failed": self.ending in ("failed", "refused"),
             "stopped": self.ending == "stopped",
             "refused": self.ending == "refused",
             "unpriced": self.is_unpriced,
-            "estimated": self.is_estimate,
+            "estimated": any(charge.is_estimate for charge in self.charges),
+            "estimated_cost_usd": sum(charge.usd or 0 for charge in self.charges if charge.is_estimate),
+            "lost_tokens": loss.tokens,
+            "lost_usd": loss.usd or 0.0,
         }
         connection.execute(_ADD_TO_DAY, values)
-        if step := self.step:
-            last = {"last_at": step.ended_at, "last_turn": step.turn, "last_prompt_tokens": step.paid_tokens}
-            chat = {"chat": step.chat, "steps": 1, "lost_tokens": lost_tokens, "lost_usd": lost_usd}
-            connection.execute(_ADD_TO_CHAT, values | last | chat)
-        if self.loss:
-            loss = {"cause": self.loss.cause, "tokens": lost_tokens, "unpriced": self.lost_usd is None}
-            connection.execute(_ADD_TO_CAUSE, values | loss | {"cost_usd": lost_usd})
+        for statement in (_ADD_TO_CHAT, *((_NOTE_STEP, _NOTE_EFFORT) if self.step else ())) if self.chat else ():
+            connection.execute(statement, values)
+        lost = {"cause": loss.cause, "tokens": loss.tokens, "unpriced": loss.usd is None, "cost_usd": loss.usd or 0.0}
+        for statement in (_ADD_TO_CAUSE, _ADD_TO_CHATS_CAUSE) if self.loss else ():
+            connection.execute(statement, values | lost)
+        if self.title:
+            title = {"used_at": self.started_at, "title": self.title[0], "folder": self.title[1]}
+            connection.execute(_NOTE_TITLE, values | title)
 
 
 def day_of(moment: float) -> str:
     return date.fromtimestamp(moment).isoformat()
 
 
-def _first_day(days: int) -> str:
-    """The first of the last `days` days. With 0 it comes before every day."""
-    today = date.today()
-    return (today - timedelta(days - 1)).isoformat() if 0 < days <= today.toordinal() else ""
-
-
 class Ledger:
-    """Adds to the totals and reads them. It can also read a store in format 1, which has only totals by day."""
+    """Adds to the totals and reads them. It can also read a store in an earlier format, which has fewer of them."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
         self._database = database
+
+    def today(self) -> str:
+        return day_of(self.clock())
 
     def add(self, entry: Entry) -> None:
         self._database.write_or_keep(entry)
@@ -116,7 +161,7 @@ class Ledger:
 
     def spent_today(self) -> float:
         """By every proxy that shares the store."""
-        today = _first_day(1)
+        today = self.today()
 
         def read(connection: sqlite3.Connection) -> float:
             # The database is ours alone in here, so no entry can move from waiting to stored and count twice.
@@ -128,20 +173,29 @@ class Ledger:
     def last_step(self, oldest_turn: bytes, newest_turn: bytes) -> Step | None:
         """The last step of the chat with one of these turns. Its tokens count only if it produced the newest."""
         query = (
-            "SELECT chat, last_turn, last_at, last_prompt_tokens * (last_turn = :newest) FROM chats"
-            " WHERE last_turn = :newest OR first_turn = :oldest ORDER BY last_turn = :newest DESC, last_at DESC LIMIT 1"
+            "SELECT chat, first_turn, last_turn, last_at, last_prompt_tokens * (last_turn = :newest), last_prompt"
+            " FROM chats WHERE last_turn = :newest OR first_turn = :oldest"
+            " ORDER BY last_turn = :newest DESC, last_at DESC LIMIT 1"
         )
         with suppress(StoreUnavailable):  # The request then counts as the start of a new chat.
             for row in self._rows(query, oldest=oldest_turn, newest=newest_turn):
                 return Step(*row)
         return None
 
+    def steps_ending_with(self, last_hash: bytes, since: float) -> list[Step]:
+        query = (
+            f"SELECT chat, {', '.join(_LAST_STEP)} FROM chats WHERE day >= :day AND substr(last_prompt, :start) = :end"
+        )
+        with suppress(StoreUnavailable):
+            return [Step(*row) for row in self._rows(query, day=day_of(since), start=-len(last_hash), end=last_hash)]
+        return []
+
     def by_day(self, days: int = 0) -> JsonObject:
         """A row for each day and model in the last `days` days, or in all of them, and their total."""
         later = _FORMAT_2_FIGURES if self._database.format >= 2 else ["0"] * len(_FORMAT_2_FIGURES)
         figures = ", ".join((*_FORMAT_1_FIGURES, *later))
         query = f"SELECT day, model, {figures} FROM usage WHERE day >= :since ORDER BY day, model"
-        rows = self._rows(query, since=_first_day(days))
+        rows = self._rows(query, since=self._first_day(days))
         totals = [sum(row[index + 2] for row in rows) for index in range(len(_DAY_FIGURES))]
         return {
             "days": [_named(("day", "model", *_DAY_FIGURES), row) for row in rows],
@@ -149,14 +203,39 @@ class Ledger:
         }
 
     def by_chat(self, days: int = 0, limit: int = MAX_ROWS) -> list[JsonObject]:
-        """The most expensive chats first, each with what it used in those days."""
+        """The most expensive chats first, each with what it used and lost in those days."""
+        if self._database.format < 2:
+            return []
+        has_details, since = self._database.format >= 3, self._first_day(days)
+        lists = ", ".join(f"group_concat(DISTINCT {name})" if has_details else "''" for name in ("provider", "efforts"))
         query = (
-            "SELECT chat, min(started_at), max(last_at), min(client), replace(group_concat(DISTINCT model), ',', ', '),"
+            f"SELECT chat, min(started_at), max(last_at), min(client), group_concat(DISTINCT model), {lists},"
             f" {_sums(_CHAT_FIGURES)} FROM chats WHERE day >= :since GROUP BY chat"
             " ORDER BY sum(cost_usd) DESC, sum(cache_miss_tokens + output_tokens) DESC LIMIT :limit"
         )
-        rows = self._rows(query, since=_first_day(days), limit=limit) if self._database.format >= 2 else []
-        return [_named(("chat", "started_at", "last_at", "client", "model", *_CHAT_FIGURES), row) for row in rows]
+        chats: dict[str, JsonObject] = {}
+        names = ("chat", "started_at", "last_at", "client", "model", "providers", "efforts", *_CHAT_FIGURES)
+        for row in self._rows(query, since=since, limit=limit):
+            chat: JsonObject = _named(names, row) | {"title": None, "folder": None, "cache_losses": []}
+            chat |= {
+                name: list(dict.fromkeys(filter(None, chat[name].split(",")))) for name in ("providers", "efforts")
+            }
+            chats[chat["chat"]] = chat | {"model": chat["model"].replace(",", ", ")}
+        if has_details:
+            for id, title, folder in self._rows("SELECT chat, title, folder FROM titles"):
+                chats.get(id, {}).update(title=title or None, folder=folder or None)
+            losses = (
+                f"SELECT chat, cause, {_sums(_LOSS_FIGURES)} FROM chat_losses WHERE day >= :since GROUP BY chat, cause"
+            )
+            for id, *loss in self._rows(f"{losses} ORDER BY sum(cost_usd) DESC, sum(tokens) DESC", since=since):
+                if id in chats:
+                    chats[id]["cache_losses"].append(_named(("cause", *_LOSS_FIGURES), loss))
+        return list(chats.values())
+
+    def count_chats(self, days: int) -> int:
+        return int(
+            self._rows("SELECT count(DISTINCT chat) FROM chats WHERE day >= :since", since=self._first_day(days))[0][0]
+        )
 
     def by_cause(self, days: int = 0) -> list[JsonObject]:
         """The lost caches of those days, with the most expensive cause first."""
@@ -164,15 +243,27 @@ class Ledger:
             f"SELECT cause, {_sums(_LOSS_FIGURES)} FROM cache_losses WHERE day >= :since GROUP BY cause"
             " ORDER BY sum(cost_usd) DESC, sum(tokens) DESC"
         )
-        rows = self._rows(query, since=_first_day(days)) if self._database.format >= 2 else []
+        rows = self._rows(query, since=self._first_day(days)) if self._database.format >= 2 else []
         return [_named(("cause", *_LOSS_FIGURES), row) for row in rows]
 
-    def tidy(self) -> None:
-        """Drop the oldest days' rows, cheapest first, from each table that has too many."""
-        for table, key in (("usage", "day, model"), ("chats", "day, chat, model"), ("cache_losses", "day, cause")):
+    def tidy(self, max_title_age: int = 0) -> None:
+        """Drop the oldest days' rows, cheapest first, from each table that has too many. Titles expire with replies."""
+        stale = "FROM titles WHERE used_at < :oldest OR chat NOT IN (SELECT chat FROM chats)"
+        oldest = self.clock() - max_title_age if max_title_age else 0
+        if self._rows(f"SELECT 1 {stale} LIMIT 1", oldest=oldest):
+            self._database.write(partial(_execute, f"DELETE {stale}", {"oldest": oldest}))
+        for table, key in _KEYS.items():
             if self._rows(f"SELECT count(*) FROM {table}")[0][0] > MAX_ROWS:
                 surplus = f"SELECT {key} FROM {table} ORDER BY day DESC, cost_usd DESC LIMIT -1 OFFSET {MAX_ROWS}"
                 self._database.write(partial(_execute, f"DELETE FROM {table} WHERE ({key}) IN ({surplus})", {}))
+
+    def clear_titles(self) -> None:
+        self._database.write(partial(_execute, "DELETE FROM titles", {}))
+
+    def _first_day(self, days: int) -> str:
+        """The first of the last `days` days. With 0 it comes before every day."""
+        today = date.fromisoformat(self.today())
+        return (today - timedelta(days - 1)).isoformat() if 0 < days <= today.toordinal() else ""
 
     def _rows(self, query: str, **values: object) -> list[sqlite3.Row]:
         return self._database.run(partial(_execute, query, values))

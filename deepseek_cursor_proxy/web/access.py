@@ -9,7 +9,8 @@ from email.message import Message as Headers
 from ipaddress import ip_address
 from pathlib import Path
 
-from ..errors import ProxyError, SetupError
+from ..errors import ProxyError, SetupError, config_command
+from ..routes import Caller
 from ..settings.schema import Settings
 from ..system.files import beside, create_private
 from ..system.jsontext import utf8
@@ -59,16 +60,18 @@ def _refusal(message: str) -> ProxyError:
 class Gate:
     """Admits callers. Its state is in files that are read on each use, so --reset-access reaches a running proxy."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._held_key = settings.held_key
+    def __init__(self, settings: Settings, earlier: "Gate | None" = None) -> None:
+        self._holds_main_key = bool(settings.held_key)
+        self._holds_any_key = bool(settings.held_key or settings.added)
         self._allowed = [_digest(token) for token in settings.access_token]
-        self._owner_file = beside(settings.reasoning_content_path, "owner")
+        self.uses_token = self._holds_any_key and not self._allowed
+        self._claim_file = beside(settings.reasoning_content_path, "owner")
         self._token_file = beside(settings.reasoning_content_path, "token")
-        self._unwritten_owner = ""
+        self._unwritten_claim: str = earlier._unwritten_claim if earlier else ""
 
-    def generated_token(self) -> str | None:
-        """What callers from outside must send, if the proxy holds a key and no access_token is set."""
-        if not self._held_key or self._allowed:
+    def token(self) -> str | None:
+        """What callers from outside send to use the keys that the proxy holds, unless access_token is set."""
+        if not self.uses_token:
             return None
         try:
             return _read(self._token_file) or _write_once(self._token_file, f"dcp-{secrets.token_hex(20)}")
@@ -77,63 +80,80 @@ class Gate:
                 f"Cannot keep a token in {self._token_file}: {error.strerror}. Set access_token."
             ) from None
 
-    def admit(self, key: str, local: bool, is_model_list: bool = False) -> bool:
-        """Raise unless this caller may go on. False means that they may, though nothing proves who they are."""
+    def key_to_enter(self, provider: str, is_shown: bool) -> str:
+        """Words for what a client takes as its API key. The status page never shows the token itself."""
+        if self._allowed:
+            return (
+                "one from the access_token setting"
+                if self._holds_main_key
+                else f"your {provider} API key, which the access_token setting must list"
+            )
+        if not self._holds_any_key:
+            return f"your {provider} API key"
+        token = self.token() if is_shown else "the token that `deepseek-cursor-proxy status` shows"
+        if self._holds_main_key:
+            return f"{token} (on this machine, any key will do)"
+        return f"your {provider} API key. From outside, the added providers need this instead: {token}"
+
+    def admit(self, caller: Caller, is_model_list: bool = False) -> Caller:
+        """The caller with what they may do. It raises if that is nothing."""
+        key = caller.presented_key
+        # The token is never forwarded, not even after the key that it stood for has been removed.
+        is_token = bool(key) and _is_among(key, [_digest(_read(self._token_file))])
+        caller = caller._replace(forwarded_key="" if self._holds_main_key or is_token else key)
         if self._allowed:
             if not _is_among(key, self._allowed):
                 advice = (
-                    "Use one as the API key." if self._held_key else "Add your DeepSeek key to it, or set api_key too."
+                    "Use one as the API key."
+                    if self._holds_main_key
+                    else "Add your DeepSeek key to it, or set api_key too."
                 )
                 raise _refusal(f"This proxy accepts only the keys in its access_token setting. {advice}")
-        elif local:
+        elif caller.is_local or is_token:
             pass
-        elif self._held_key:
-            token = _read(self._token_file)
-            if not token or not _is_among(key, [_digest(token)]):
-                raise _refusal("From outside, the API key must be the token that the proxy prints when it starts.")
-        elif not (owner := self._owner()) or (is_model_list and not key):  # Watchdog scripts ask so, without a key.
-            return False
-        elif not _is_among(key, [owner]):
+        elif self._holds_main_key:
+            raise _refusal("From outside, the API key must be the token that `deepseek-cursor-proxy status` shows.")
+        elif not (claim := self._claim()) or is_model_list:  # Watchdog scripts ask for the list, with any key.
+            return caller._replace(may_spend=False, is_proven=False)
+        elif _is_among(key, [claim]):
+            return caller._replace(may_spend=False)  # Having answered once at the provider proves nothing more.
+        else:
             raise _refusal(
                 "This proxy's public URL belongs to another API key: the first one that was answered through it."
-                " If you have changed your key, run `deepseek-cursor-proxy --reset-access` once."
+                f" To share the proxy, its owner lists everyone's keys with {config_command('access_token')}."
+                " If you are the owner and have changed your key, run `deepseek-cursor-proxy --reset-access` once."
             )
-        return True
+        return caller
 
-    def upstream_key(self, key: str, local: bool) -> str:
-        if self._held_key:
-            return self._held_key
-        if not key:
+    def check_key(self, caller: Caller) -> None:
+        """A chat needs an API key that can be forwarded, unless the proxy holds one."""
+        if self._holds_main_key:
+            return
+        if not caller.presented_key:
             message = (
                 "Send your DeepSeek API key, or that of the provider in use, as the bearer token (in Cursor: the OpenAI"
                 " API Key field). For a server that needs no key, any text will do."
             )
-            raise ProxyError(401 if local else 403, "missing_api_key", message)
-        if not re.fullmatch(r"[!-~]{1,4096}", key):
-            raise ProxyError(
-                400,
-                "invalid_api_key",
-                "The API key has a space or an invisible character in it. Copy it again.",
-            )
-        return key
+            raise ProxyError(401 if caller.is_local else 403, "missing_api_key", message)
+        if not re.fullmatch(r"[!-~]{1,4096}", caller.presented_key):
+            message = "The API key has a space or an invisible character in it. Copy it again."
+            raise ProxyError(400, "invalid_api_key", message)
 
-    def note_answered(self, key: str, local: bool) -> None:
-        """The first key that works from outside owns the public URL."""
-        if local or self._held_key or self._allowed or self._owner():
+    def note_answered(self, caller: Caller) -> None:
+        """The first key that works from outside claims the public URL."""
+        if caller.is_proven or self._claim():
             return
         try:
-            _write_once(self._owner_file, _digest(key))
+            _write_once(self._claim_file, _digest(caller.presented_key))
         except OSError as error:
-            self._unwritten_owner = _digest(key)
+            self._unwritten_claim = _digest(caller.presented_key)
             log.warning(
-                "Cannot write %s (%s), so its key is remembered for this run only.",
-                self._owner_file,
-                error.strerror,
+                "Cannot write %s (%s), so its key is remembered for this run only.", self._claim_file, error.strerror
             )
         log.info("From outside, only the API key just used is accepted from now on. --reset-access undoes that.")
 
-    def _owner(self) -> str:
-        return _read(self._owner_file) or self._unwritten_owner
+    def _claim(self) -> str:
+        return _read(self._claim_file) or self._unwritten_claim
 
 
 def _read(path: Path) -> str:

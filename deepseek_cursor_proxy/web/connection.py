@@ -29,7 +29,7 @@ def response_head(status: int, headers: Mapping[str, str]) -> bytes:
 class ClientConnection:
     """Reads from one client within deadlines, writes to it, and cancels its request when it leaves."""
 
-    def __init__(self, sock: socket.socket, limits: Limits, stall_seconds: float) -> None:
+    def __init__(self, sock: socket.socket, limits: Limits) -> None:
         sock.setblocking(False)
         self.is_busy = False  # Its request has been admitted and is not yet accounted for.
         self.is_unproven = False  # It comes from outside, with an API key that no backend has accepted yet.
@@ -38,7 +38,7 @@ class ClientConnection:
         self.waiting_since = time.monotonic()
         self._sock = sock
         self._limits = limits
-        self._stall_seconds = stall_seconds
+        self._stall_seconds = 0.0
         self._input = CheckedSocket(sock, self._check_reading, limits.watch_interval, limits.stalled_client)
         self._output = CheckedSocket(sock, self._check_open, limits.watch_interval, limits.stalled_client)
         self.reader = self._input.makefile()
@@ -81,7 +81,8 @@ class ClientConnection:
             raise ClientLeft from None
 
     @contextmanager
-    def cancellable(self) -> Iterator[Cancellation]:
+    def cancellable(self, stall_seconds: float) -> Iterator[Cancellation]:
+        self._stall_seconds = stall_seconds
         self._cancellation = cancellation = Cancellation(self._limits.watch_interval)
         if self.interruption:
             cancellation.cancel(self.interruption)

@@ -1,12 +1,13 @@
-"""HTTP for one connection: routes, access, reading the body, and writing responses. Chats go to `pipeline`."""
+"""HTTP for one connection: paths, access, reading the body, and writing responses. Chats go to `pipeline`."""
 
+import hmac
 import json
 import re
 import secrets
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from http.server import BaseHTTPRequestHandler
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from ..clients import profiles
@@ -14,12 +15,12 @@ from ..clients.replies import error_json, model_json
 from ..errors import ClientLeft, ProxyError, as_proxy_error, redact
 from ..messages import Profile
 from ..pipeline import Incoming
+from ..routes import Caller
 from ..system.cancellation import Cancellation
-from . import access, framing, sessions, status
+from ..system.jsontext import utf8
+from . import access, framing, status
 from .connection import JSON, response_head
-
-if TYPE_CHECKING:
-    from .server import Server
+from .server import Server
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _CORS_HEADERS = {
@@ -31,54 +32,53 @@ _CORS_HEADERS = {
 _ECHOED_ID = re.compile(r"[ -~]{1,200}")
 _OTHER_PROTOCOLS = (
     "This proxy serves only /v1/chat/completions, so in an SDK choose its Chat Completions model. Codex and Claude"
-    " Code keep their reasoning, and can use DeepSeek directly."
-    ' For Codex, add a model provider with base_url = "https://api.deepseek.com" and wire_api = "responses".'
-    " For Claude Code, set ANTHROPIC_BASE_URL=https://api.deepseek.com/anthropic."
+    " Code keep their reasoning, and need no proxy."
 )
 
 
-class Route(NamedTuple):
+class Endpoint(NamedTuple):
     name: str
     methods: tuple[str, ...] = ("GET",)
     argument: str = ""  # A model's name, a session's id, or a file of the status page.
 
 
-def find_route(path: str) -> Route:
+def find_endpoint(path: str) -> Endpoint:
     """Reads an address as people type it: with or without /v1, and with extra slashes."""
     steps = [unquote(step) for step in path.split("/") if step]
     match steps[1:] if steps[:1] == ["v1"] else steps:
         case ["chat", "completions"]:
-            return Route("chat", ("POST",))
-        case ["openai", "deployments", model, "chat", "completions"]:
-            return Route("chat", ("POST",), model)
+            return Endpoint("chat", ("POST",))
+        case ["openai", "deployments", *name_steps, "chat", "completions"] if name_steps:
+            return Endpoint("chat", ("POST",), "/".join(name_steps))
         case ["models", *name_steps]:
-            return Route("models", argument="/".join(name_steps))
+            return Endpoint("models", argument="/".join(name_steps))
         case ["sessions"]:
-            return Route("sessions", ("GET", "POST"))
+            return Endpoint("sessions", ("GET", "POST"))
         case ["sessions", session_id]:
-            return Route("sessions", ("GET", "DELETE"), session_id)
+            return Endpoint("sessions", ("GET", "DELETE"), session_id)
         case ["healthz" | "health" as name]:
-            return Route(name)
-        case ["status" | "status.json" | "status.css" | "status.js" as name]:
-            return Route("status", argument=name)
+            return Endpoint(name)
+        case ["status" | "status.json" | "status.css" | "status.js" | "chats.json" as name]:
+            return Endpoint("status", argument=name)
+        case ["stop"]:
+            return Endpoint("stop", ("POST",))
         case [] if not steps:
-            return Route("home", ())
+            return Endpoint("home", ())
         case ["responses" | "messages", *_]:
-            return Route("other protocol", ())
-    return Route("unknown", ())
+            return Endpoint("other protocol", ())
+    return Endpoint("unknown", ())
 
 
 class Handler(BaseHTTPRequestHandler):
     """Serves the requests of one connection, one after another. It is also the pipeline's Responder."""
 
-    server: "Server"
+    server: Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def setup(self) -> None:
         super().setup()
         self.rfile.close()  # Reading goes through `client`, where it can be ended.
-        self.service = self.server.service
         self.client = self.server.clients[self.request]
 
     def finish(self) -> None:
@@ -86,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
         super().finish()
 
     def handle_one_request(self) -> None:
-        self.command, self.close_connection = "", True
+        self.command, self.close_connection, self.service = "", True, self.server.service
         self._has_unread_body = self._wants_continue = self._is_answered = False
         self._common_headers: dict[str, str] = {}
         if self.client.wait_for_request():
@@ -114,21 +114,24 @@ class Handler(BaseHTTPRequestHandler):
         """The accountant writes the log."""
 
     def serve(self) -> None:
+        self.service = self.server.service
         self._has_unread_body = framing.has_body(self.headers)
         self._common_headers = dict(_CORS_HEADERS if self.service.settings.cors else {})
         # The query is dropped before anything is logged, because some clients put their key there.
         path = re.sub(r"^https?://[^/]*", "", self.path.partition("?")[0])
-        route, self._label = find_route(path), f"{self.command} {path[:200]}"
-        self._key = access.presented_key(self.headers)
-        self._is_local = access.is_local(self.client_address[0], self.headers)
+        endpoint, self._label = find_endpoint(path), f"{self.command} {path[:200]}"
+        is_local = access.is_local(self.client_address[0], self.headers)
+        self._caller = Caller(
+            access.presented_key(self.headers), "", is_local, origin="" if is_local else self._own_url()
+        )
         try:
-            self._dispatch(route)
+            self._dispatch(endpoint)
         except Exception as exception:
             error, profile = as_proxy_error(exception), profiles.identify(self._header("User-Agent"))
             self.send_failure(error, profile)
             if path != "/favicon.ico":
-                is_chat = route.name == "chat"
-                self.service.accountant.record_refusal(self._label, self._key, self._is_local, profile, is_chat, error)
+                is_chat = endpoint.name == "chat"
+                self.service.accountant.record_refusal(self._label, self._caller, profile, is_chat, error)
         finally:
             self.client.is_busy = self.client.is_unproven = False
         if self._has_unread_body:
@@ -136,38 +139,48 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = serve
 
-    def _dispatch(self, route: Route) -> None:
+    def _dispatch(self, endpoint: Endpoint) -> None:
         service, method = self.service, "GET" if self.command == "HEAD" else self.command
         if method == "OPTIONS":
             return self._send(204, b"", JSON, {"Allow": "GET, POST, OPTIONS"})
-        if route.name == "home" and method == "GET" and self._is_local:
+        if endpoint.name == "home" and method == "GET" and self._caller.is_local:
             return self._send(302, b"", JSON, {"Location": "/status"})
-        if not route.methods:
+        if not endpoint.methods:
             here = f"The Base URL is {self._own_url()}/v1 and chats go to /v1/chat/completions."
-            advice = _OTHER_PROTOCOLS if route.name == "other protocol" else here
+            is_other = endpoint.name == "other protocol"
+            advice = f"{_OTHER_PROTOCOLS} {service.backend.describe().other_protocols}" if is_other else here
             raise ProxyError(404, "not_found", f"Nothing is served at {self._label}. {advice}")
-        if method not in route.methods:
-            allowed = ", ".join(route.methods)
+        if method not in endpoint.methods:
+            allowed = ", ".join(endpoint.methods)
             raise ProxyError(405, "method_not_allowed", f"Use {allowed} here.", headers={"Allow": allowed})
-        if route.name == "healthz":
-            alive = {"ok": True, "status": "ok", "service": "deepseek-cursor-proxy", "run_id": service.run_id}
+        if endpoint.name == "healthz":
+            alive = {"ok": True, "status": "ok", "service": "deepseek-cursor-proxy", "run_id": self.server.run_id}
             return self._send_json(200, alive)
-        if route.name == "health":
+        if endpoint.name == "health":
             health = service.backend.health()
             return self._send_json(200 if health["status"] == "ok" else 503, health)
-        if route.name == "status":
+        if endpoint.name == "status":
             self._common_headers = status.HEADERS  # These replace the CORS headers, which the page must never get.
-            if not self._is_local:
+            if not self._caller.is_local:
                 raise ProxyError(403, "access_denied", "The status page opens only on the proxy's own machine.")
-            return self._send(200, *status.resource(route.argument, service, self._own_url()))
+            return self._send(200, *status.resource(endpoint.argument, self.server, service, self._own_url()))
+        if endpoint.name == "stop":
+            return self._serve_stop()
         request_id = self._header("X-Request-ID")
         self._common_headers["X-Request-ID"] = request_id if _ECHOED_ID.fullmatch(request_id) else secrets.token_hex(16)
-        self._is_proven = service.gate.admit(self._key, self._is_local, is_model_list=route.name == "models")
-        if route.name == "models":
-            return self._serve_models(route.argument)
-        if route.name == "sessions":
-            return self._send_json(*sessions.serve(service, method, route.argument, self._read_body))
-        self._serve_chat(route.argument)
+        self._caller = service.gate.admit(self._caller, is_model_list=endpoint.name == "models")
+        if endpoint.name == "models":
+            return self._serve_models(endpoint.argument)
+        if endpoint.name == "sessions":
+            return self._send_json(*service.backend.serve_sessions(method, endpoint.argument, self._read_body))
+        self._serve_chat(endpoint.argument)
+
+    def _serve_stop(self) -> None:
+        is_known = hmac.compare_digest(utf8(self._caller.presented_key), self.server.stop_secret.encode())
+        if not (is_known and self._caller.is_local):
+            raise ProxyError(403, "access_denied", "Only `deepseek-cursor-proxy stop` on its machine stops the proxy.")
+        self._send_json(200, {"ok": True})
+        self.server.is_asked_to_stop = True
 
     def _serve_models(self, name: str) -> None:
         models = {model.id: model_json(model) for model in self.service.backend.models()}
@@ -178,30 +191,23 @@ class Handler(BaseHTTPRequestHandler):
     def _serve_chat(self, deployment: str) -> None:
         service = self.service
         self.client.is_busy = True
-        if service.is_stopping:
+        if self.server.is_stopping:
             raise ProxyError(503, "shutting_down", "The proxy is shutting down. Start it again, then resend.")
-        session_id = self._header("X-Cursor-Session-ID") if service.settings.backend == "cursor" else ""
+        session_id = self._header("X-Cursor-Session-ID")
+        session_id = session_id if session_id and service.backend.describe().has_sessions else ""
         if session_id and not _ECHOED_ID.fullmatch(session_id):
             raise ProxyError(400, "invalid_session_id", "X-Cursor-Session-ID must be at most 200 ASCII characters.")
         if session_id:
             self._common_headers["X-Cursor-Session-ID"] = session_id
-        incoming = Incoming(
-            route=self._label,
-            user_agent=self._header("User-Agent"),
-            is_local=self._is_local,
-            presented_key=self._key,
-            api_key=service.gate.upstream_key(self._key, self._is_local),
-            deployment=deployment,
-            session_id=session_id,
-            read_body=self._read_body,
-        )
-        service.pipeline.answer(incoming, self)
+        service.gate.check_key(self._caller)
+        user_agent = self._header("User-Agent")
+        service.answer(Incoming(self._label, user_agent, self._caller, deployment, session_id, self._read_body), self)
 
     def _read_body(self) -> bytes:
         limit = self.service.settings.max_request_body_bytes
         length = framing.declared_length(self.headers, limit)
         with self.client.reading_body():
-            if not self._is_proven:
+            if not self._caller.is_proven:
                 self.server.admit_unproven(self.client)
             if self._wants_continue:
                 self.client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -215,7 +221,7 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection |= not is_chunked
             chunking = {"Transfer-Encoding": "chunked"} if is_chunked else {}
             self.client.offer_stream(self._head(200, _STREAM_HEADERS | chunking), is_chunked)
-        return self.client.cancellable()
+        return self.client.cancellable(self.service.settings.request_timeout)
 
     def send_events(self, events: str) -> None:
         if not self._is_answered:
@@ -244,7 +250,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _note_answered(self) -> None:
         self._is_answered, self.client.is_unproven = True, False
-        self.service.gate.note_answered(self._key, self._is_local)
+        self.service.gate.note_answered(self._caller)
 
     def _send_json(self, code: int, value: object) -> None:
         self._send(code, json.dumps(value).encode(), JSON)
@@ -255,7 +261,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _head(self, code: int, headers: Mapping[str, str]) -> bytes:
         # An unread body would be taken for the next request.
-        self.close_connection |= self._has_unread_body or self.service.is_stopping or bool(self.client.interruption)
+        self.close_connection |= self._has_unread_body or self.server.is_stopping or bool(self.client.interruption)
         connection = {"Connection": "close" if self.close_connection else "keep-alive"}
         return response_head(code, {**headers, **self._common_headers, **connection})
 

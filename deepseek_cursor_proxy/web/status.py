@@ -2,21 +2,16 @@
 
 import json
 import pkgutil
-import time
 
 from .. import __version__
-from ..backends.deepseek.backend import model_names
-from ..backends.deepseek.providers import provider_for
-from ..settings.schema import Settings
 from ..system.database import StoreUnavailable
-from ..system.files import beside
 from ..system.jsontext import JsonObject
-from ..usage.accountant import Accountant
 from ..usage.budget import WARNING_SHARE
 from ..usage.chats import CAUSES
-from ..usage.ledger import day_of
+from ..usage.ledger import MAX_ROWS, Ledger
+from . import notices
 from .connection import JSON
-from .service import Service
+from .server import Server, Service
 
 HEADERS = {
     "Cache-Control": "no-store",
@@ -32,64 +27,61 @@ _CHART_DAYS = 14
 _LISTED_CHATS = 8
 
 
-def resource(name: str, service: Service, local_url: str) -> tuple[bytes, str]:
-    """A body and its content type."""
+def resource(name: str, server: Server, service: Service, local_url: str) -> tuple[bytes, str]:
+    """A body and its content type. `chats.json` is the state with every chat in it."""
     if name in _FILES:
         file_name, content_type = _FILES[name]
         return pkgutil.get_data(__package__, f"page/{file_name}") or b"", f"{content_type}; charset=utf-8"
-    return json.dumps(_state(service, local_url)).encode(), JSON
+    state = _state(server, service, local_url, MAX_ROWS if name == "chats.json" else _LISTED_CHATS)
+    return json.dumps(state | notices.verdict(state, service)).encode(), JSON
 
 
-def _state(service: Service, local_url: str) -> JsonObject:
-    settings, accountant, tunnel = service.settings, service.accountant, service.tunnel_state()
+def _state(server: Server, service: Service, local_url: str, listed_chats: int) -> JsonObject:
+    settings, backend, accountant, tunnel = service.settings, service.backend, service.accountant, server.tunnel_state()
     if tunnel["state"] == "off" and settings.tunnel != "none":  # The server listens before the tunnel is started.
         tunnel = tunnel | {"kind": settings.tunnel, "state": "starting"}
     url = local_url if tunnel["state"] == "off" else tunnel["url"]  # Cursor cannot use the local one.
-    is_cursor_backend = settings.backend == "cursor"
-    provider = "Cursor" if is_cursor_backend else provider_for(settings).title
+    backend.look_around()
+    description, activity, totals = backend.describe(), accountant.activity, _totals(accountant.ledger, listed_chats)
+    balances = (notices.balance_of(route, service, totals.get("usage", ())) for route in backend.routes.values())
     return {
         "version": __version__,
-        "backend": settings.backend,
-        "provider": provider,
-        "is_stopping": service.is_stopping,
-        "health": service.backend.health(),
+        **{name: getattr(description, name) for name in ("provider", "models", "model_hint", "is_for_cursor")},
+        "is_stopping": server.is_stopping,
+        "settings_problem": server.settings_problem,
+        "health": backend.health(),
         "tunnel": tunnel,
         "base_url": url and f"{url}/v1",
         "local_url": f"{local_url}/v1",
-        "models": [settings.model] if is_cursor_backend else model_names(settings),
-        "api_key": _which_api_key(settings, provider),
-        "last_from_cursor": accountant.last_from_cursor,
-        "today": day_of(time.time()),
+        "api_key": service.gate.key_to_enter(description.provider, is_shown=False),
+        "uses_token": service.gate.uses_token,
+        "cursor_arrived_at": activity.arrival.at,
+        "last_from_cursor": activity.last_from_cursor,
+        "today": accountant.ledger.today(),
         "chart_days": _CHART_DAYS,
-        "prices_as_of": None if accountant.prices.is_empty else accountant.prices.as_of,
+        "prices_as_of": accountant.prices.as_of,
         "budget": {"limit_usd": settings.daily_budget_usd, "warning_share": WARNING_SHARE},
+        "balances": list(filter(None, balances)),
+        "has_titles": settings.chat_titles,
         "causes": CAUSES,
         "running": accountant.running(),
-        "recent": list(accountant.recent.copy()),
-        **_totals(accountant),
+        "recent": list(activity.recent.copy()),
+        **totals,
     }
 
 
-def _which_api_key(settings: Settings, provider: str) -> str:
-    """Words for what to enter. The page never shows an API key or a token itself."""
-    if not settings.held_key:
-        listed = ", which the access_token setting must list" if settings.access_token else ""
-        return f"Your {provider} API key{listed}"
-    if settings.access_token:
-        return "One of the values of the access_token setting"
-    token_file = beside(settings.reasoning_content_path, "token")
-    return f"The token that the proxy printed at its start, which is also in {token_file}. On this machine, any word."
-
-
-def _totals(accountant: Accountant) -> JsonObject:
+def _totals(ledger: Ledger, listed_chats: int) -> JsonObject:
     """What comes from the store. The rest of the page is true without it."""
-    ledger = accountant.ledger
     try:
         return {
             "usage": ledger.by_day(_CHART_DAYS)["days"],
             "spent_today_usd": ledger.spent_today(),
             "periods": {
-                period: {"chats": ledger.by_chat(days, _LISTED_CHATS), "cache_losses": ledger.by_cause(days)}
+                period: {
+                    "chats": ledger.by_chat(days, listed_chats),
+                    "chat_count": ledger.count_chats(days),
+                    "cache_losses": ledger.by_cause(days),
+                }
                 for period, days in (("today", 1), ("all", _CHART_DAYS))
             },
             "unwritten": len(ledger.waiting()),

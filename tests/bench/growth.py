@@ -9,9 +9,11 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
-from deepseek_cursor_proxy.backends.deepseek.backend import DeepSeekBackend
+from deepseek_cursor_proxy.backends.chat.backend import ChatBackend
+from deepseek_cursor_proxy.backends.chat.request import body_of
 from deepseek_cursor_proxy.clients.request import parse_request
 from deepseek_cursor_proxy.limits import Limits
 from deepseek_cursor_proxy.messages import Call, Message
@@ -23,6 +25,7 @@ from deepseek_cursor_proxy.system.database import Database
 
 from ..support.client import KEY, assistant, chat_body, result, system, tool, user
 from ..support.deepseek import call
+from ..support.stages import CALLER
 from .measures import Row, in_turns
 from .workload import REASONING_CHARS, RESULT_CHARS, SYSTEM_CHARS, prose
 
@@ -47,10 +50,10 @@ class Case:
         self, stack, rounds=20, calls=1, argument_chars=20, tools=1, look_alikes=0, user_chars=100, has_random_ids=True
     ):
         self.settings = Settings()
-        self.backend = stack.enter_context(closing(DeepSeekBackend(self.settings, Limits())))
+        self.backend = stack.enter_context(closing(ChatBackend(self.settings, Limits())))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         database = stack.enter_context(closing(Database(Path(folder, "store"), 5)))
-        self.restorer = Restorer(ReplyStore(database, 0, 0), "reject")
+        self.restorer = Restorer(ReplyStore(database, 0, 0), self.settings, {})
         self.tools = [tool(f"tool_{number}", description=prose(number, 500)) for number in range(tools)]
         self.rounds, self.chat = rounds, [user(prose("task", user_chars))]
         for step in range(rounds):
@@ -65,8 +68,8 @@ class Case:
         return json.dumps(chat_body([system(prose(mode, SYSTEM_CHARS)), *self.chat], tools=self.tools)).encode()
 
     def _records(self, look_alikes):
-        messages = parse_request(self._body("agent"), self.settings).messages
-        for index, position in fingerprints.locate(messages, KEY, "").positions.items():
+        messages = parse_request(self._body("agent"), self.settings, CALLER).messages
+        for index, position in fingerprints.locate(messages, fingerprints.scope_of(KEY), "").positions.items():
             turn = messages[index]._replace(reasoning=prose(index, REASONING_CHARS))
             yield Record(turn, fingerprints.of_reply(position, turn))
             # Other chats made other calls here. Too many make the turn a miss, so only the first turn has that many.
@@ -75,10 +78,10 @@ class Case:
                 yield Record(other, fingerprints.of_reply(position, other))
 
     def run(self):
-        plan = self.backend.choose(parse_request(self.body, self.settings))
-        restoration = self.restorer.restore(plan, KEY)
-        assert "exact" not in restoration.rungs.values() and restoration.restored >= self.rounds - 1
-        self.backend.build(plan, restoration.messages)
+        plan = self.backend.choose(parse_request(self.body, self.settings, CALLER))
+        restoration = self.restorer.restore(plan)
+        assert len([turn for turn in restoration.turns if turn.rung and turn.rung.name != "exact"]) >= self.rounds - 1
+        body_of(replace(plan, messages=restoration.messages))
 
     def milliseconds(self):
         started = time.process_time()

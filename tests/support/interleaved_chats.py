@@ -11,12 +11,14 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from deepseek_cursor_proxy.backends.deepseek.backend import DeepSeekBackend
+from deepseek_cursor_proxy.backends.chat.backend import ChatBackend
 from deepseek_cursor_proxy.clients.request import parse_request
 from deepseek_cursor_proxy.limits import Limits
 from deepseek_cursor_proxy.messages import Call, CallPiece, Delta, Reply
+from deepseek_cursor_proxy.reasoning.fingerprints import with_random_part
 from deepseek_cursor_proxy.reasoning.restore import Restorer
 from deepseek_cursor_proxy.reasoning.store import ReplyStore
+from deepseek_cursor_proxy.routes import Caller
 from deepseek_cursor_proxy.settings.schema import Settings
 from deepseek_cursor_proxy.system.database import Database
 
@@ -46,8 +48,10 @@ AT_USERS_TURN = {
     "branch": 0.04,
     "edit_message": 0.04,
     "use_another_model": 0.04,
+    "summarise_into_the_prompt": 0.02,
 }
 STOPS = 0.06
+IDS = ("random", "counted", "Kimi's")
 
 
 class Item(NamedTuple):
@@ -78,10 +82,14 @@ class Chat:
 class Player:
     """`counts` has the figures of a run, and `faults` describes each wrong restore and each lost message."""
 
-    def __init__(self, store_path, seed, has_random_ids):
+    def __init__(self, store_path, seed, ids):
         self.counts, self.faults = Counter(), []
-        self._rng, self._has_random_ids = random.Random(seed), has_random_ids
-        self._settings = Settings(reasoning_content_path=store_path)
+        self._rng, self._ids, self._model = (
+            random.Random(seed),
+            ids,
+            "kimi-k3" if ids == "Kimi's" else "deepseek-v4-pro",
+        )
+        self._settings = Settings(reasoning_content_path=store_path, allow_model_passthrough=True)
         self._replies = {}  # By serial.
         self._histories = {}  # By serial: a hash of each history with which that turn was made or sent.
         self._judged = set()
@@ -89,10 +97,10 @@ class Player:
     def play(self, turns):
         with (
             closing(Database(self._settings.reasoning_content_path, 5)) as database,
-            closing(DeepSeekBackend(self._settings, Limits())) as self._backend,
+            closing(ChatBackend(self._settings, Limits())) as self._backend,
         ):
             database.run(lambda connection: connection.execute("PRAGMA synchronous = OFF"))
-            self._restorer = Restorer(ReplyStore(database, 0, 0), "reject")
+            self._restorer = Restorer(ReplyStore(database, 0, 0), self._settings, {})
             self._chats = [self._new_chat() for _ in range(LIVE_CHATS)]
             while self.counts["turns"] < turns:
                 number = self._rng.randrange(LIVE_CHATS)
@@ -136,8 +144,9 @@ class Player:
 
     def _send(self, chat):
         body = chat_body([item.as_json() for item in chat.items], tools=TOOLS, reasoning_effort=chat.effort)
-        plan = self._backend.choose(parse_request(json.dumps(body).encode(), self._settings))
-        return self._restorer.restore(plan, chat.api_key)
+        body["model"], caller = self._model, Caller(chat.api_key, chat.api_key)
+        self._plan = self._backend.choose(parse_request(json.dumps(body).encode(), self._settings, caller))
+        return self._restorer.restore(self._plan)
 
     def _check(self, chat, restoration):
         """Judge each turn of the request, and return a hash of the whole history."""
@@ -153,7 +162,7 @@ class Player:
             if item.role == "assistant" and (message.reasoning or "") != item.serial:
                 self._judge(chat, item, message.reasoning)
             history = hash((history, item[:4]))
-        self.counts.update(rung for rung in restoration.rungs.values() if rung)
+        self.counts.update(turn.rung.name for turn in restoration.turns if turn.rung)
         return history
 
     def _judge(self, chat, item, got):
@@ -199,7 +208,9 @@ class Player:
         is_stopped = rng.random() < STOPS
         shown = rng.randrange(1, len(deltas)) if is_stopped else len(deltas)
         reply = _received(deltas[: shown + rng.randint(0, 4)])
-        chat.unnoticed_stop.callback(chat.unnoticed_stop.enter_context(self._restorer.saving(restoration, reply)))
+        chat.unnoticed_stop.callback(
+            chat.unnoticed_stop.enter_context(self._restorer.saving(self._plan, restoration, reply))
+        )
         if reply.finish or rng.random() < 0.7:
             chat.unnoticed_stop.close()
         kept = _received(deltas[:shown]).turn()
@@ -210,7 +221,9 @@ class Player:
         self.counts["stop"] += is_stopped
 
     def _id(self, number):
-        return f"call_0{number}_{self._random_text(24)}" if self._has_random_ids else f"call_{number}"
+        if self._ids == "Kimi's":  # As the client gets them.
+            return with_random_part(f"read_{number}")
+        return f"call_0{number}_{self._random_text(24)}" if self._ids == "random" else f"call_{number}"
 
     def _random_text(self, length):
         return "".join(self._rng.choices(string.ascii_letters + string.digits, k=length))
@@ -236,6 +249,12 @@ class Player:
         """A model writes the summary, so no two are the same. The tail may begin in the middle of a round."""
         start = self._rng.choice([index for index, item in enumerate(chat.items) if index > 2 and item.role != "tool"])
         chat.items[2:start] = [Item("user", f"[Previous conversation summary] {self._random_text(8)}")]
+
+    def _summarise_into_the_prompt(self, chat):
+        """What is left of the chat then begins as other chats do."""
+        start = self._rng.choice(self._indexes(chat, "user")[1:])
+        chat.items[1] = Item("user", f"<user_info>So far: {self._random_text(8)}</user_info>")
+        del chat.items[2:start]
 
     def _edit_arguments(self, chat):
         index = self._rng.choice(self._indexes(chat, "assistant"))
@@ -288,8 +307,9 @@ def _received(deltas):
     return reply
 
 
-def broken_limits(player, has_random_ids):
+def broken_limits(player, ids):
     """What a run did that the ladder promises not to do."""
+    has_random_ids = ids != "counted"
     counts, turns = player.counts, player.counts["turns"]
     is_over = {
         "lost message": counts["lost message"] > 0,

@@ -1,6 +1,6 @@
 """Leaked DSML markup, and the means to send it through the step that repairs it."""
 
-from deepseek_cursor_proxy.backends.deepseek.markup import with_leaked_calls
+from deepseek_cursor_proxy.backends.chat.markup import with_leaked_calls
 from deepseek_cursor_proxy.messages import Delta, Reply
 
 BLOCK = """<｜DSML｜tool_calls>

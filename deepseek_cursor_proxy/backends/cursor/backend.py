@@ -1,29 +1,37 @@
 """The Cursor backend: chooses a model and its parameters, and has a new agent or a session's agent answer."""
 
+import copy
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
+from datetime import datetime, timezone
 
-from ...clients.request import read_model_name
-from ...errors import BadRequest, SetupError, UpstreamError
+from ... import providers
+from ...clients.dialects import optional
+from ...clients.request import read_cursor_params, read_json_body
+from ...errors import BadRequest, ProxyError, SetupError, UpstreamError
+from ...limits import Limits
 from ...messages import (
+    Attempt,
     ChatRequest,
     Delta,
-    Message,
     ModelInfo,
     ModelName,
     ModelParameter,
     Plan,
     Thinking,
-    UpstreamRequest,
 )
+from ...names import read_model_name
+from ...reasoning.store import Notebook
+from ...routes import Route, Routes
 from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject, as_text, members
-from .. import Deltas
+from .. import Deltas, Description, Doctor, format_instruction, listed
 from . import levels
-from .bridge import Supervisor
+from .bridge import Bridge, Supervisor, find_launcher
 from .prompt import bridge_message
 from .run import Agent, Run
 from .sessions import Session, Sessions
@@ -34,19 +42,23 @@ _CATALOGUE_SECONDS = 300
 class CursorBackend:
     """Serves Cursor's own models through one bridge."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, limits: Limits) -> None:
+        self._take(settings)
+        self._supervisor = Supervisor()
+        self._catalogue: dict[str, ModelInfo] = {}
+        self.sessions = Sessions(settings.session_ttl_minutes * 60)
+
+    def _take(self, settings: Settings) -> None:
         if not settings.cursor_api_key:
             raise SetupError(
                 "The Cursor backend needs a key. Make one at https://cursor.com/dashboard, and set CURSOR_API_KEY in"
                 " the environment or in ./.env."
             )
+        self.routes: Routes = {"": Route("", providers.CURSOR, settings.main)}
         self._settings = settings
         self._api_key = settings.cursor_api_key
         self._default_model = read_model_name(settings.model, settings.model_aliases)
-        self._supervisor = Supervisor()
-        self._catalogue: dict[str, ModelInfo] = {}
         self._catalogue_expires = 0.0
-        self.sessions = Sessions(settings.session_ttl_minutes * 60)
 
     def choose(self, request: ChatRequest) -> Plan:
         if request.tools or request.server_tools:
@@ -55,31 +67,41 @@ class CursorBackend:
         request = _continuing(session, request) if session else request
         model = _named(request.model, self._default_model)
         parameters, thinking, notes = self._select(model, request.cursor_params, request.thinking)
-        return Plan(
-            request.with_model(model),
-            model.name,
-            thinking,
-            request.messages,
-            parameters,
-            thinking_as_metadata=bool(thinking.enabled),
-            notes=notes,
-        )
+        request = replace(request.with_model(model), wants_metadata=True)
+        return Plan(request, self.routes[""], model.name, thinking, request.messages, parameters, notes=notes)
 
-    def build(self, plan: Plan, messages: tuple[Message, ...]) -> UpstreamRequest:
-        message = bridge_message(messages, plan.request.format_instruction)
-        return UpstreamRequest(plan, messages, {"model": _model_json(plan.model, plan.parameters), "message": message})
-
-    def send(self, upstream: UpstreamRequest, api_key: str, cancellation: Cancellation) -> Deltas:
-        if upstream.plan.request.session_id:
-            yield from self._send_in_session(upstream, cancellation)
+    def send(self, plan: Plan, notebook: Notebook, cancellation: Cancellation) -> Deltas:
+        model = _model_json(plan.model, plan.parameters)
+        message = bridge_message(plan.messages, format_instruction(plan.request))
+        attempt = Attempt(plan, {"model": model, "message": message})
+        yield Delta(attempt=attempt)
+        if plan.request.session_id:
+            yield from self._send_in_session(attempt, cancellation)
             return
-        agent = self._new_agent(upstream.body["model"])
+        agent = self._new_agent(model)
         try:
-            yield from Run(agent, upstream.plan).ask(upstream.body["message"], {}, cancellation)
+            yield from Run(agent, attempt).ask(message, {}, cancellation)
         finally:
             agent.delete()
 
-    def create_session(self, asked: ModelName, cursor_params: Mapping[str, str]) -> Session:
+    def serve_sessions(self, method: str, session_id: str, read_body: Callable[[], bytes]) -> tuple[int, JsonObject]:
+        """In the form that cursorpipe's clients read."""
+        if method == "POST":
+            body = read_json_body(read_body() or b"{}")
+            model = read_model_name((optional(body, "model", str) or "").strip(), self._settings.model_aliases)
+            return 201, _session_json(self._create_session(model, read_cursor_params(body)))
+        if not session_id:
+            return 200, {"object": "list", "data": [_session_json(session) for session in self.sessions.all()]}
+        session = self.sessions.find(session_id)
+        if session is None:
+            message = "There is no such session. It may have expired; GET /v1/sessions lists the open ones."
+            raise ProxyError(404, "session_not_found", message)
+        if method == "DELETE":
+            self.sessions.delete(session)
+            return 200, {"deleted": True, "id": session.id}
+        return 200, _session_json(session)
+
+    def _create_session(self, asked: ModelName, cursor_params: Mapping[str, str]) -> Session:
         """Its agent is created at once, so that a wrong model or API key is refused here."""
         model = _named(asked, self._default_model)
         parameters = self._select(model, cursor_params, Thinking()).parameters
@@ -93,6 +115,43 @@ class CursorBackend:
         named = [self._listed(read_model_name(alias, aliases).name)._replace(id=alias) for alias in aliases]
         return [*self._catalogue.values(), *named]
 
+    def describe(self) -> Description:
+        return Description(
+            "Cursor",
+            [self._settings.model],
+            f"or any that /v1/models lists; thinking: {self._settings.thinking_level or 'off'}",
+            is_for_cursor=False,
+            public_warning="This backend can be reached from outside. Cursor's terms forbid giving others access"
+            " under your account, so keep the API key to yourself.",
+            other_protocols="Cursor's models cannot serve them through this proxy.",
+            has_sessions=True,
+        )
+
+    def look_around(self) -> None:
+        """There is nothing to ask ahead: the catalogue is read when a request needs it."""
+
+    def with_settings(self, settings: Settings) -> "CursorBackend":
+        """The bridge and the sessions go on."""
+        successor = copy.copy(self)
+        successor._take(settings)
+        self.sessions.ttl_seconds = settings.session_ttl_minutes * 60
+        return successor
+
+    @staticmethod
+    def examine(settings: Settings, doctor: Doctor) -> None:
+        def bridge() -> str:
+            Bridge(find_launcher()).close()
+            return "it starts, and obeys the empty list of tools"
+
+        def key() -> str:
+            with closing(CursorBackend(settings, Limits())) as backend:
+                names.extend(model.id for model in backend.models())
+            return f"Cursor accepts it, and lists {len(names)} models"
+
+        names: list[str] = []
+        if doctor.check("Bridge", bridge) and doctor.check("API key", key):
+            doctor.check("Model", lambda: listed(read_model_name(settings.model, settings.model_aliases).name, names))
+
     def health(self) -> JsonObject:
         if self._supervisor.is_healthy():
             return {"status": "ok", "bridge": "connected"}
@@ -102,20 +161,20 @@ class CursorBackend:
         self.sessions.close()
         self._supervisor.close()
 
-    def _send_in_session(self, upstream: UpstreamRequest, cancellation: Cancellation) -> Deltas:
-        request, model = upstream.plan.request, upstream.body["model"]
+    def _send_in_session(self, attempt: Attempt, cancellation: Cancellation) -> Deltas:
+        request, model = attempt.plan.request, attempt.body["model"]
         new = Session(request.session_id, request.model, request.cursor_params)
         with self.sessions.using(new, cancellation) as session:
-            agent, unseen = session.prepare(upstream.messages, lambda: self._new_agent(model))
+            agent, unseen = session.prepare(request.messages, lambda: self._new_agent(model))
             age = "its" if session.seen.chat else "a new"
-            yield Delta(note=f"session: {age} agent got {len(unseen)} of {len(upstream.messages)} message(s)")
-            run = Run(agent, upstream.plan)
+            yield Delta(note=f"session: {age} agent got {len(unseen)} of {len(request.messages)} message(s)")
+            run = Run(agent, attempt)
             # Without `force`, an earlier run that could not be cancelled would block the agent for good.
             options = {"model": model, "local": {"force": True}}
             try:
-                yield from run.ask(bridge_message(unseen, request.format_instruction), options, cancellation)
+                yield from run.ask(bridge_message(unseen, format_instruction(request)), options, cancellation)
             finally:
-                session.seen = session.seen.after(upstream.messages, unseen, run.answer)
+                session.seen = session.seen.after(request.messages, unseen, run.answer)
                 if run.answer is not None:
                     session.model, session.cursor_params = request.model, request.cursor_params
 
@@ -158,6 +217,15 @@ def _continuing(session: Session, request: ChatRequest) -> ChatRequest:
 
 def _model_json(name: str, parameters: Mapping[str, str]) -> JsonObject:
     return {"id": name, "params": [{"id": id, "value": value} for id, value in parameters.items()]}
+
+
+def _session_json(session: Session) -> JsonObject:
+    return {
+        "id": session.id,
+        "model": session.model.name,
+        "created_at": datetime.fromtimestamp(session.created_at, timezone.utc).isoformat(),
+        "last_used_at": datetime.fromtimestamp(session.last_used_at, timezone.utc).isoformat(),
+    }
 
 
 def _model_info(item: JsonObject) -> ModelInfo:

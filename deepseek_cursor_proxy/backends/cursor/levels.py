@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...errors import BadRequest
-from ...messages import EFFORTS, ModelInfo, Thinking
+from ...families import EFFORTS
+from ...messages import ModelInfo, Thinking
 
 THINKING_PARAMETERS = ("thinking", "effort", "reasoning_effort", "reasoning")
 

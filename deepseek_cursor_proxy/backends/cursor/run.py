@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ...errors import ProxyError, UpstreamError
-from ...messages import Delta, Plan
+from ...messages import Attempt, Delta
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject, as_text, member, members
 from .. import Deltas
@@ -47,11 +47,12 @@ class Agent:
 class Run:
     """One message to an agent, and its answer. A run that is not read to its end is cancelled."""
 
-    def __init__(self, agent: Agent, plan: Plan) -> None:
+    def __init__(self, agent: Agent, attempt: Attempt) -> None:
         self.answer: str | None = None  # It is set once the run has finished well.
         self._agent = agent
-        self._stream = plan.request.stream
-        self._shows_thinking = plan.thinking.enabled
+        self._attempt = attempt
+        self._stream = attempt.plan.request.stream
+        self._shows_thinking = attempt.plan.thinking.enabled
         self._run_id = ""
         self._has_result = False
         self._text: list[str] = []
@@ -67,6 +68,7 @@ class Run:
             if self._run_id:
                 reading.cancel(UpstreamError("The run was cancelled."))
 
+        self._attempt.is_billed = True
         try:
             with (
                 cancellation.woken_by(abort_reading),
@@ -75,6 +77,7 @@ class Run:
                 yield from self._read(rpc.read_frames(exchange.blocks()), cancellation)
         except ProxyError:
             cancellation.check()
+            self._attempt.is_billed = bool(self._text or self._attempt.size)
             raise
         finally:
             if self._run_id and not self._has_result:

@@ -59,7 +59,7 @@ class Sessions:
     """The open sessions. It lets one request at a time use each, and ends those that nobody has used for a while."""
 
     def __init__(self, ttl_seconds: float) -> None:
-        self._ttl_seconds = ttl_seconds
+        self.ttl_seconds = ttl_seconds
         self._sessions: dict[str, Session] = {}
         self._requests: dict[Cancellation, Session] = {}  # Those that use a session or wait for one.
         self._lock = threading.Lock()  # For the two tables. It is never held during a call to the bridge.
@@ -124,12 +124,12 @@ class Sessions:
         self._sweeper.join(1)  # It may be calling the bridge, but a bridge that hangs must not delay the exit.
 
     def _sweep(self) -> None:
-        while not self._is_closed.wait(min(max(self._ttl_seconds, 0.05), _SWEEP_SECONDS)):
+        while not self._is_closed.wait(min(max(self.ttl_seconds, 0.05), _SWEEP_SECONDS)):
             self._end_expired()
 
     def _end_expired(self) -> None:
         with self._lock:
-            oldest, in_use = time.time() - self._ttl_seconds, set(self._requests.values())
+            oldest, in_use = time.time() - self.ttl_seconds, set(self._requests.values())
             expired = [item for item in self._sessions.values() if item.last_used_at < oldest and item not in in_use]
             for session in expired:
                 del self._sessions[session.id]

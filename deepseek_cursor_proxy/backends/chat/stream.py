@@ -11,10 +11,12 @@ from itertools import chain
 from typing import Any
 
 from ...errors import UpstreamError
+from ...families import Family
 from ...limits import MAX_LINE_BYTES, MAX_REPLY_SIZE
 from ...messages import CallPiece, Delta
-from ...system.jsontext import JsonObject, as_text, parse, parse_object
-from .providers import Provider
+from ...reasoning.fingerprints import with_random_part
+from ...routes import Route
+from ...system.jsontext import JsonObject, as_text, members, parse, parse_object
 from .refusals import BROKEN_FINISHES, broken_finish, failure_in_reply
 
 _FINISH_SYNONYMS = {
@@ -76,9 +78,10 @@ def read_whole(blocks: Iterable[bytes]) -> Iterator[Any]:
 class StreamReader:
     """Turns the events of one attempt into regular Deltas."""
 
-    def __init__(self, provider: Provider, is_whole: bool) -> None:
+    def __init__(self, route: Route, family: Family, is_whole: bool) -> None:
         self.finish = ""  # As the provider sent it. It is passed on when the usage has come too.
-        self._provider = provider
+        self._route = route
+        self._family = family
         self._is_whole = is_whole
         self._usage: JsonObject | None = None
         self._is_usage_final = False  # Some providers send a running count with every chunk.
@@ -102,26 +105,29 @@ class StreamReader:
                     yield delta
                 if self.finish in BROKEN_FINISHES:
                     finish, self.finish = self.finish, ""
-                    raise broken_finish(finish, self._usage, self._provider)
+                    raise broken_finish(finish, self._usage, self._route)
         except (ValueError, AttributeError, TypeError, LookupError):
             message = "reply was cut short, or is not a chat completion. If this goes on, check base_url."
-            raise UpstreamError(f"{self._provider.title}'s {message}") from None
+            raise UpstreamError(f"{self._route.title}'s {message}") from None
 
     def ending(self) -> Iterator[Delta]:
         """The finish, if it was still waiting for the usage when the stream ended."""
         if not self.finish:
-            title = self._provider.title
+            title = self._route.title
             raise UpstreamError(f"{title} ended its answer before it was finished. Send the message again.")
         if not self._has_passed_finish:
             yield self._finished(Delta(envelope=self._envelope))
 
     def _delta(self, event: Any) -> Delta | None:
-        if event.get("error"):
-            raise failure_in_reply(event, self._provider)
+        if ("error" in event or "base_resp" in event) and (failure := failure_in_reply(event, self._route)):
+            raise failure
         choice = event["choices"][0] if event.get("choices") else {}
         content = choice.get("message" if self._is_whole else "delta") or {}
         # OpenRouter, Ollama and vLLM call it `reasoning`.
         reasoning = content.get("reasoning_content") or content.get("reasoning") or ""
+        details = tuple(members(content, "reasoning_details")) if self._family.has_details else ()
+        if details and not reasoning:
+            reasoning = "".join(as_text(item.get("text") or item.get("summary")) for item in details)
         text = content.get("content") or ""
         usage = event.get("usage") or choice.get("usage")  # Moonshot puts it into the choice.
         finish = choice.get("finish_reason") or ""
@@ -131,7 +137,7 @@ class StreamReader:
         extras = None if _PASSED_ON.isdisjoint(content) else _extras(content)
         if text or calls:
             self._has_answer, self._is_usage_final = True, False
-        delta = Delta(reasoning, text, calls, "", None, event, choice.get("logprobs"), extras)
+        delta = Delta(reasoning, text, calls, "", None, event, choice.get("logprobs"), extras, 0, "", details)
         if finish or usage:
             self._is_usage_final = not self._usage
             self.finish, self._usage, self._envelope = self.finish or finish, usage or self._usage, event
@@ -143,7 +149,7 @@ class StreamReader:
                 return self._finished(delta)
             if finish:
                 return delta  # It may be empty, but it lets the transport shorten its wait for the usage.
-        return delta if reasoning or text or calls or extras else None
+        return delta if reasoning or text or calls or extras or details else None
 
     def _finished(self, delta: Delta) -> Delta:
         self._has_passed_finish = True
@@ -172,7 +178,13 @@ class StreamReader:
         self._positions[index] = position
         name = "" if self._names[position] else name
         self._names[position] += name
-        return CallPiece(position, self._ids[position] if is_new else "", name, as_text(function.get("arguments")))
+        id = self._ids[position] if is_new else ""
+        return CallPiece(
+            position,
+            with_random_part(id) if id and self._family.counts_ids else id,
+            name,
+            as_text(function.get("arguments")),
+        )
 
     def _begins_another_call(self, position: int, index: int | None, id: str, name: str) -> bool:
         """Some providers repeat the id and the name on every piece, and some make up a new id each time."""

@@ -1,10 +1,9 @@
-"""Which images a model can read. One that it cannot would get its chat refused with every later message."""
+"""Which images can be sent at all. A damaged one would get its chat refused with every later message."""
 
 import base64
 import re
 
 from ...messages import Image
-from .providers import FLASH
 
 IMAGE_NOTE = "[An image was attached here, but this model cannot see it.]"
 BROKEN_IMAGE_NOTE = "[An image was attached here, but it is damaged, or is not a PNG, JPEG, GIF or WebP.]"
@@ -13,10 +12,11 @@ _INLINE = re.compile(r"data:([^;,]{0,100});base64,")
 _MAX_LINK_CHARS = 8192
 
 
-def image_or_note(image: Image, role: str, model: str) -> Image | str:
+def image_or_note(image: Image, role: str, has_files: bool = True) -> Image | str:
+    """`has_files` says whether the provider knows DeepSeek's file ids."""
     is_link = image.url.startswith(("http://", "https://")) and len(image.url) <= _MAX_LINK_CHARS
     inline = _INLINE.match(image.url)
-    if role not in ("user", "tool") or not FLASH.search(model) or not (inline or is_link or image.file_id):
+    if role not in ("user", "tool") or not (inline or is_link or (image.file_id and has_files)):
         return IMAGE_NOTE
     if not inline:
         return image

@@ -1,4 +1,4 @@
-"""Makes a tool's loose JSON Schema valid, since DeepSeek checks it against the 2020-12 meta-schema.
+"""Makes a tool's loose JSON Schema valid, since DeepSeek checks it against the 2020-12 meta-schema. Kimi wants more.
 
 A valid schema passes unchanged. A keyword that cannot be mended moves into the description, where the
 model still reads it.
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, unquote
 
-from ...system.jsontext import JsonObject, as_text, parse, parse_object, to_text
+from ...system.jsontext import JsonObject, as_text, member, parse, parse_object, to_text
 
 _TYPES = {
     **{name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null")},
@@ -191,18 +191,22 @@ def _reference(value: Any, root: JsonObject) -> str:
     """DeepSeek fetches nothing, so only a pointer to a part of this schema can stand."""
     if not isinstance(value, str) or not re.fullmatch(r"#(?:/[^/]+)*", value):
         raise _Unusable
-    target: Any = root
-    for step in unquote(value).split("/")[1:]:
-        if isinstance(target, list):
-            target = target[int(step)] if re.fullmatch("0|[1-9][0-9]{0,8}", step) and int(step) < len(target) else None
-        elif not isinstance(target, dict) or (step == "items" and isinstance(target.get("items"), list)):
-            raise _Unusable  # There is nothing to step into, or it is a list of items, which is about to be renamed.
-        else:
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-    if not isinstance(target, dict | bool):
+    if not isinstance(_target(value, root), dict | bool):
         raise _Unusable
     # DeepSeek reads it as a URI, so a name in Chinese or with a space must be escaped.
     return "#" + quote(unquote(value[1:]), safe="/$:@()", errors="replace")
+
+
+def _target(reference: str, root: JsonObject) -> object:
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = target[int(step)] if re.fullmatch("0|[1-9][0-9]{0,8}", step) and int(step) < len(target) else None
+        elif not isinstance(target, dict) or (step == "items" and isinstance(target.get("items"), list)):
+            return None  # There is nothing to step into, or it is a list of items, which is about to be renamed.
+        else:
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+    return target
 
 
 _KEYWORDS: dict[str, Callable[[Any, JsonObject], Any]] = {
@@ -231,6 +235,59 @@ _KEYWORDS: dict[str, Callable[[Any, JsonObject], Any]] = {
     )
     for keyword in keywords.split()
 }
+
+
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_TYPE_HINTS = {"properties": "object", "required": "object", "items": "array", "minimum": "number", "maximum": "number"}
+
+
+def moonshot_flavoured(schema: JsonObject) -> JsonObject:
+    """A valid schema in the subset that Kimi takes: its references lead into `$defs`, and each part says its type."""
+    definitions: JsonObject = dict(member(schema, "$defs"))
+    moved = {"#": "#"} | {f"#/$defs/{name}": f"#/$defs/{name}" for name in definitions}
+    waiting = list(definitions)
+
+    def flavoured(part: object) -> JsonObject:
+        node = (
+            {key: value for key, value in part.items() if key not in ("$defs", "definitions")}
+            if isinstance(part, dict)
+            else {}
+        )
+        if reference := node.get("$ref"):
+            if reference not in moved:
+                name = re.sub(r"[^\w-]", "_", reference.rpartition("/")[2], flags=re.ASCII)
+                while name in definitions:
+                    name += "_"
+                definitions[name], moved[reference] = _target(reference, schema), f"#/$defs/{name}"
+                waiting.append(name)
+            return {key: value for key, value in node.items() if key != "type"} | {"$ref": moved[reference]}
+        if options := node.get("anyOf") or node.pop("oneOf", None):
+            shared = {"type": node.pop("type")} if "type" in node and part is not schema else {}
+            node["anyOf"] = [flavoured(shared | option if isinstance(option, dict) else shared) for option in options]
+        elif "type" not in node:
+            kinds = [
+                _JSON_TYPES.get(type(value), "null")
+                for value in node.get("enum", [node["const"]] if "const" in node else [])
+            ]
+            kinds = list(dict.fromkeys(kinds or (kind for key, kind in _TYPE_HINTS.items() if key in node)))
+            if not kinds:  # It allows any value, and must go on doing so.
+                return node | {
+                    "anyOf": [{"type": kind} for kind in ("string", "number", "boolean", "object", "array", "null")]
+                }
+            node["type"] = kinds[0] if len(kinds) == 1 else kinds
+        if "properties" in node:
+            node["properties"] = {name: flavoured(inner) for name, inner in node["properties"].items()}
+        if "required" in node:
+            node["required"] = [name for name in node["required"] if name in node.get("properties", ())]
+        for key in ("items", "additionalProperties"):
+            if isinstance(node.get(key), dict) and (node[key] or key == "items"):
+                node[key] = flavoured(node[key])
+        return node
+
+    root = flavoured(schema)
+    for name in waiting:  # A definition may add others to this list.
+        definitions[name] = flavoured(definitions[name])
+    return root | {"type": "object"} | ({"$defs": definitions} if definitions else {})
 
 
 _NOT_IN_STRICT = {"minLength", "maxLength", "minItems", "maxItems"}

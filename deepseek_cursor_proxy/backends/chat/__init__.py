@@ -1,0 +1,1 @@
+"""The Chat Completions protocol, at DeepSeek and at every other provider."""

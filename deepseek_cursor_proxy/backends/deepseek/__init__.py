@@ -1,1 +1,0 @@
-"""DeepSeek's Chat Completions protocol, at DeepSeek itself or at another provider of its models."""

@@ -1,0 +1,227 @@
+"""Images for a model that cannot see them, or that takes only a few."""
+
+import itertools
+import json
+from unittest import mock
+
+from deepseek_cursor_proxy.backends.chat import vision
+from deepseek_cursor_proxy.backends.chat.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE
+from deepseek_cursor_proxy.settings.schema import ProviderSettings
+
+from .support.accounts import AccountsTest, usage
+from .support.client import KEY, OUTSIDE, assistant, chat_body, result, user
+from .support.deepseek import FakeDeepSeek, Gate, Say, Silence, call, refuse
+from .support.loopback import eventually
+from .support.pictures import PNG, image
+
+
+def picture(number):
+    return image(PNG + bytes([number]))
+
+
+def asks(*images, words="Why does this fail?"):
+    return user([{"type": "text", "text": f"<user_query>{words}</user_query>"}, *images])
+
+
+def images_in(request):
+    return json.dumps(request).count("data:image")
+
+
+class VisionTest(AccountsTest):
+    def setUp(self):
+        super().setUp()
+        self.described, numbers = [], itertools.count(1)
+        self.describe = lambda: Say(None, f"Picture {next(numbers)}.", usage=usage(0, 1000))
+        self.deepseek.otherwise = self.answer
+
+    def answer(self, handler, request):
+        """No two descriptions are the same, as with a real model."""
+        if images_in(request) and "tools" not in request:
+            self.described.append(request)
+            return self.describe()(handler, request)
+        return Say(f"Thought {len(self.deepseek.requests)}.", calls=[call()], usage=usage(0, 100))(handler, request)
+
+    def start(self, limits=None, **settings):
+        return super().start(limits, **{"provider": "deepseek"} | settings)
+
+    def go_on(self, history, **options):
+        answer = self.chat(*history, **options)
+        self.assertIsNone(answer.error)
+        return [*history, answer.turn, result(answer.calls[0])]
+
+    @property
+    def first_text(self):
+        return self.deepseek.messages[0]["content"]
+
+
+class Descriptions(VisionTest):
+    def test_flash_describes_for_pro_without_thinking_on_the_same_key(self):
+        self.go_on([asks(picture(1))])
+        (request,) = self.described
+        self.assertEqual((request["model"], request["thinking"]), ("deepseek-flash", {"type": "disabled"}))
+        self.assertRegex(
+            request["messages"][0]["content"][0]["text"], r"(?s)word for word.*shows.*Why does this fail\?$"
+        )
+        self.assertEqual({headers["Authorization"] for headers in self.deepseek.headers}, {f"Bearer {KEY}"})
+        self.assertRegex(self.first_text, r"cannot see it, so deepseek-flash has described it:\]\nPicture 1.\n\[End")
+        self.assertLogged(r"deepseek-flash described 1 image\(s\)")
+
+    def test_it_is_paid_for_once_through_restarts_and_re_encoding(self):
+        history = self.go_on([asks(picture(1))])
+        for number in (2, 3, 1):
+            before, history[0] = self.deepseek.messages, asks(picture(number))
+            self.start()
+            history = self.go_on(history)
+            self.assertEqual(self.deepseek.messages[: len(before)], before)
+        self.assertEqual(len(self.described), 1)
+
+    def test_the_same_words_with_another_image_get_another_description(self):
+        for number, expected in ((1, "Picture 1."), (2, "Picture 2."), (1, "Picture 1.")):
+            self.go_on([asks(picture(number))])
+            self.assertIn(expected, self.first_text)
+
+    def test_a_description_belongs_to_its_api_key_and_the_image_is_not_stored(self):
+        self.go_on([asks(picture(1))])
+        self.go_on([asks(picture(1))], key="sk-another")
+        self.assertEqual(len(self.described), 2)
+        self.stop()
+        self.assertNotIn(picture(1)["image_url"]["url"][30:60].encode(), self.store.read_bytes())
+
+    def test_it_outlasts_a_new_held_key(self):
+        for key in ("sk-old", "sk-new"):
+            self.start(api_key=key)
+            self.go_on([asks(picture(1))])
+        self.assertEqual(len(self.described), 1)
+
+    def test_an_image_that_flash_has_answered_is_described_once_when_pro_takes_over(self):
+        history = self.go_on([asks(picture(1))], model="deepseek-flash")
+        self.assertEqual((self.described, images_in(self.deepseek.messages)), ([], 1))
+        history = self.go_on([*history, user("More.")])
+        self.go_on([asks(picture(2)), *history[1:]])
+        self.assertEqual((len(self.described), "Picture 1." in self.first_text), (1, True))
+
+    def test_a_tools_screenshot_is_described_in_the_light_of_the_users_question(self):
+        history = self.go_on([asks(words="Check the page.")])
+        history[-1]["content"] = [picture(1)]
+        self.go_on(history)
+        self.assertIn("Picture 1.", self.deepseek.messages[-1]["content"])
+        self.assertIn("Check the page.", json.dumps(self.described))
+
+    def test_a_link_is_handed_on_and_a_damaged_image_is_not(self):
+        link = {"type": "image_url", "image_url": {"url": f"{self.deepseek.url}/a.png"}}
+        self.deepseek.will(self.describe())
+        self.go_on([asks(link, image(PNG[:30]))])
+        self.assertEqual(self.deepseek.requests[0]["messages"][0]["content"][1], link)
+        self.assertTrue(self.first_text.endswith(BROKEN_IMAGE_NOTE))
+        self.assertEqual(len(self.deepseek.requests), 2)
+
+    def test_its_cost_counts_in_the_chat_and_the_budget(self):
+        self.start(daily_budget_usd=0.012)
+        self.go_on([asks(picture(1))])
+        (chat,) = self.report()["chats"]
+        self.assertFigures(chat, steps=1, cost_usd=0.013, model="deepseek-flash, deepseek-v4-pro")
+        self.assertRefused(self.chat(), 402, "daily budget")
+
+    def test_after_a_failure_the_note_stays_for_the_rest_of_the_chat(self):
+        for number, failure in enumerate((refuse(400), Say(None, "Half", finish="length"))):
+            self.deepseek.will(failure)
+            history = self.go_on([asks(picture(number))])
+            self.start()
+            self.go_on(history)
+            self.assertTrue(self.first_text.endswith(IMAGE_NOTE))
+        self.assertEqual(self.described, [])
+        self.assertLogged("could not describe an image: No.")
+
+    def test_a_failure_stays_also_for_an_image_that_was_answered_long_ago(self):
+        history = [asks(picture(1)), assistant("I see."), user("More.")]
+        self.deepseek.will(refuse(400))
+        self.go_on(self.go_on(history))
+        self.assertEqual((self.described, self.first_text.endswith(IMAGE_NOTE)), ([], True))
+
+    def test_a_describer_that_never_answers_is_given_up(self):
+        self.deepseek.will(Silence())
+        with mock.patch.object(vision, "PATIENCE", 0.05):
+            self.go_on([asks(picture(1))])
+        self.assertLogged("could not describe an image: it took more than")
+
+
+class Waiting(VisionTest):
+    def test_four_are_described_at_once_and_sixteen_in_one_request(self):
+        gate = Gate()
+        self.describe = lambda: Say(None, "A picture.", after=0, then=gate)
+        self.start({"heartbeat": 0.01})
+        waiting = self.client.begin(asks(*map(picture, range(18))), until="keep-alive")
+        eventually(lambda: len(self.described) == 4)
+        self.assertIn(b"keep-alive", waiting.response.read1())
+        self.assertEqual(len(self.described), 4)
+        gate.set()
+        self.assertTrue(waiting.finish().is_done)
+        self.assertEqual(
+            (self.first_text.count("A picture."), self.first_text.split("\n\n")[1:3]), (16, [IMAGE_NOTE] * 2)
+        )
+
+    def test_stop_ends_the_description_and_counts_it(self):
+        self.deepseek.will(silence := Silence())
+        connection = self.client.open("POST", "/v1/chat/completions", chat_body([asks(picture(1))]))
+        silence.began.wait(20)
+        self.recorded(connection.close)
+        self.assertTrue(silence.hung_up.wait(20))
+        self.assertEqual((len(self.deepseek.requests), self.last()["is_estimate"]), (1, True))
+
+
+class Choice(VisionTest):
+    def test_it_is_off_elsewhere_and_with_none_and_only_the_first_gets_advice(self):
+        for settings, is_advised in (({"vision_model": "None"}, False), ({"provider": None}, True)):
+            self.start(**settings)
+            self.go_on([asks(picture(1))])
+            self.assertEqual((self.described, self.first_text.endswith(IMAGE_NOTE)), ([], True))
+            self.assertEqual("config set vision_model" in self.log, is_advised)
+
+    def test_a_blind_describer_is_not_asked(self):
+        self.start(vision_model="deepseek-v4-pro")
+        self.go_on([asks(picture(1))])
+        self.assertLogged("vision_model cannot be used: deepseek-v4-pro cannot see")
+
+    def test_another_provider_describes_with_its_own_key_but_not_for_a_stranger(self):
+        other = FakeDeepSeek(rules=lambda raw: None)
+        self.addCleanup(other.close)
+        self.start(vision_model="eyes/llava", added={"eyes": ProviderSettings(other.url, "ollama", "sk-eyes")})
+        self.go_on([asks(picture(1))], headers=OUTSIDE)
+        self.assertEqual(other.requests, [])
+        self.go_on([asks(picture(1))])
+        self.assertEqual((images_in(other.requests), other.headers[0]["Authorization"]), (1, "Bearer sk-eyes"))
+        self.assertIn("eyes/llava has described it", self.first_text)
+
+    def test_v4_flash_sees_only_where_deepseek_makes_it_todays_flash(self):
+        self.deepseek.rules = lambda raw: None
+        for provider, model, count in (
+            ("deepseek", "deepseek-v4-flash", 1),
+            (None, "deepseek-ai/DeepSeek-V4-Flash", 1),
+            ("openrouter", "deepseek/deepseek-v4-flash", 0),
+            ("ollama", "deepseek-v4-flash:0731:cloud", 0),
+            ("openrouter", "deepseek/deepseek-v4.1-flash", 1),
+        ):
+            self.start(provider=provider)
+            self.assertEqual(images_in(self.sent(asks(picture(1)), model=model)), count, (provider, model))
+
+
+class NamedLimits(VisionTest):
+    def test_only_the_newest_images_go_as_images_from_then_on(self):
+        self.start(vision_model="none")
+        self.deepseek.will(refuse(400, "At most 4 image(s) may be provided in one prompt."))
+        for _ in range(2):
+            parts = self.sent(asks(*map(picture, range(6))), model="deepseek-flash")["messages"][0]["content"]
+            self.assertEqual(parts[1:], [*[{"type": "text", "text": IMAGE_NOTE}] * 2, *map(picture, range(2, 6))])
+        self.assertEqual(len(self.deepseek.requests), 3)
+
+    def test_a_model_that_takes_none_is_treated_as_one_that_cannot_see(self):
+        self.deepseek.rules = lambda raw: None
+        self.start(provider="openrouter", vision_model="deepseek/deepseek-v4.1-flash")
+        self.deepseek.will(refuse(404, "No endpoints found that support image input"))
+        self.go_on([asks(picture(1))], model="moonshotai/kimi-k2")
+        self.assertIn("Picture 1.", self.first_text)
+        self.assertLogged("takes no images")
+
+    def test_a_limit_that_the_chat_is_within_is_passed_on(self):
+        self.deepseek.will(refuse(400, "At most 4 image(s) may be provided in one prompt."))
+        self.assertRefused(self.chat(asks(picture(1)), model="deepseek-flash"), 400, "At most 4")

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from . import __version__
-from .errors import SettingsError, SetupError
+from .errors import SettingsError, SetupError, config_command
 from .settings import sources, values
-from .settings.schema import DECLARATIONS, MISSPELLINGS, Settings, default_text
+from .settings.formats import key_of
+from .settings.schema import DECLARATIONS, MISSPELLINGS, Settings, declaration_of, default_text
 from .system import terminal
 from .system.files import LogFile
 
 log = logging.getLogger(__name__)
 
 _PROGRAM = "deepseek-cursor-proxy"
+_FOR_CURSOR = "--display-reasoning=cursor"
 _COMMON_SETTINGS = (
     "config",
     "model",
@@ -40,10 +42,16 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
+    "setup": _Command("[settings]", "Set everything up, step by step. Run it again to change something.", ("config",)),
+    "status": _Command("[--json]", "Show whether the proxy runs, what to enter in Cursor, and any problem.", ("port",)),
+    "stop": _Command("", "Stop the running proxy, after its running answers.", ("port",)),
+    "config": _Command(
+        "[set KEY [VALUE] | unset KEY]", "Show the settings, or change one. A secret's value is asked for.", ("config",)
+    ),
     "doctor": _Command(
         "[--url URL] [settings]",
-        "Check each step from Cursor to the model. Give it the same settings as the proxy.",
-        ("config", "port", "tunnel", "backend"),
+        "Check each step from Cursor to the model.",
+        ("config", "port", "model", "backend"),
     ),
     "stats": _Command(
         "[--days N] [--chats] [--json] [settings]",
@@ -65,15 +73,15 @@ def _days(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-# The options that are no settings: the command that each belongs to (None is the proxy itself), and how it is parsed.
-_OPTIONS: dict[str, tuple[str | None, dict[str, Any]]] = {
-    "clear_reasoning_cache": (None, {"action": "store_true", "help": "Forget all stored reasoning, and exit."}),
-    "reset_access": (None, {"action": "store_true", "help": "Forget who may use the public URL, and exit."}),
-    "log_file": (None, {"type": values.path, "metavar": "FILE", "help": "Write all output to a file of bounded size."}),
+# The options that are no settings: the commands that each belongs to ("" is the proxy itself), and how it is parsed.
+_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "clear_reasoning_cache": ("", {"action": "store_true", "help": "Forget all stored reasoning, and exit."}),
+    "reset_access": ("", {"action": "store_true", "help": "Forget who may use the public URL, and exit."}),
+    "log_file": ("", {"type": values.path, "metavar": "FILE", "help": "Write all output to a file of bounded size."}),
     "url": ("doctor", {"help": "Check this Base URL, exactly as entered in Cursor."}),
     "days": ("stats", {"type": _days, "metavar": "N", "help": "Only the last N days."}),
     "chats": ("stats", {"action": "store_true", "help": "List the most expensive recent chats."}),
-    "json": ("stats", {"action": "store_true", "help": "Print JSON."}),
+    "json": ("stats status", {"action": "store_true", "help": "Print JSON."}),
 }
 
 
@@ -92,18 +100,22 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     """The `command`, and only those options and settings that were given. They may stand before or after it."""
     arguments = [argument for argument in arguments if argument != "--"]
     _refuse_unknown_flags(arguments)
-    given = vars(_parser(arguments).parse_args(arguments))
+    # argparse lets a switch take no value, and this is the one switch that has a third.
+    pieces = "\0".join(arguments).replace("--display-reasoning\0cursor", _FOR_CURSOR).split("\0") if arguments else []
+    given = vars(_parser(arguments).parse_args([piece for piece in pieces if piece != _FOR_CURSOR]))
+    if _FOR_CURSOR in pieces:
+        given["display_reasoning"] = "cursor"
     for name, (owner, _) in _OPTIONS.items():
-        if name not in given or owner == given["command"]:
+        if name not in given or _belongs(owner, given["command"]):
             continue
         flag = sources.flag_of(name)
-        if owner is None:
+        if not owner:
             raise SettingsError(f"{flag} does not work with `{given['command']}`. Use it without a command.")
-        log.warning("%s is ignored: it belongs to the command `%s`.", flag, owner)
+        log.warning("%s is ignored: it belongs to the command `%s`.", flag, owner.split()[0])
     for name, declaration in DECLARATIONS.items():
         if name in given and not declaration.has_flag:
             raise SettingsError(
-                f"A key in a flag shows in process lists. Set PROXY_{name.upper()}, or {name} in the config file."
+                f"A key in a flag shows in process lists. Run {config_command(name)}, or set PROXY_{name.upper()}."
             )
     return given
 
@@ -111,35 +123,52 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
 def _run(given: dict[str, Any]) -> int:
     flags = {name: str(given[name]) for name in (*DECLARATIONS, *MISSPELLINGS, "config") if name in given}
 
-    def load() -> Settings:
-        return sources.load(flags, os.environ)
+    def load(text: str | None = None) -> Settings:
+        return sources.load(flags, os.environ, text)
 
     if "log_file" in given:
         _log_to(given["log_file"])
-    if given["command"] == "doctor":
-        from .commands.doctor import doctor
+    match given["command"]:
+        case "setup":
+            from .commands.setup import setup
 
-        return doctor(load, given.get("url"))
-    if given["command"] == "stats":
-        from .commands.stats import stats
+            return setup(flags)
+        case "status" | "stop" as command:
+            from .commands import control
 
-        return stats(load(), days=given.get("days", 0), as_json="json" in given, by_chat="chats" in given)
-    if given["command"] == "autostart":
-        from .commands.autostart import Autostart
+            return control.status(flags, "json" in given) if command == "status" else control.stop(flags)
+        case "config":
+            from .commands.config import config
 
-        return Autostart().run(given["action"], flags)
+            return config(given["words"], flags)
+        case "doctor":
+            from .commands.doctor import doctor
+
+            return doctor(flags, given.get("url"))
+        case "stats":
+            from .commands.stats import stats
+
+            return stats(load(), days=given.get("days", 0), as_json="json" in given, by_chat="chats" in given)
+        case "autostart":
+            from .commands.autostart import Autostart
+
+            return Autostart().run(given["action"], flags)
     if "clear_reasoning_cache" in given or "reset_access" in given:
-        from .commands import forget
+        from .commands import control
 
         settings = load()
         if "clear_reasoning_cache" in given:
-            forget.clear_reasoning(settings)
+            control.clear_reasoning(settings)
         if "reset_access" in given:
-            forget.reset_access(settings)
+            control.reset_access(settings)
         return 0
     from .commands.serve import serve
 
-    return serve(load())
+    return serve(load)
+
+
+def _belongs(owners: str, command: str | None) -> bool:
+    return command in owners.split() if owners else command is None
 
 
 def _log_to(path: Path) -> None:
@@ -158,6 +187,8 @@ def _refuse_unknown_flags(arguments: Sequence[str]) -> None:
     for argument in arguments:
         flag = argument.partition("=")[0]
         is_flag = flag.startswith("-") and flag.lstrip("-")[:1].isalpha() and " " not in flag
+        if is_flag and declaration_of(key := key_of(flag.lstrip("-"))) and "." in key:
+            raise SettingsError(f"An added provider's settings have no flags. Run {config_command(key)}.")
         if is_flag and flag not in (*known, "-h"):
             raise SettingsError(f"Unknown flag {flag[:40]}. Did you mean {sources.nearest(flag, known)}?")
 
@@ -175,7 +206,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=_PROGRAM,
         usage="%(prog)s [COMMAND] [settings]",
-        description="Use DeepSeek's thinking models in Cursor. Without a command, it runs the proxy.",
+        description="Use DeepSeek's thinking models in Cursor. Without a command it runs the proxy. Begin with setup.",
         epilog="Each setting is also a key in the config file (some_name) and a variable (PROXY_SOME_NAME).",
         **common,
     )
@@ -198,6 +229,8 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
         if name == "autostart":
             help = "Leave it out to see whether autostart is on."
             subparser.add_argument("action", nargs="?", choices=("on", "off"), default=None, help=help)
+        if name == "config":
+            subparser.add_argument("words", nargs="*", default=[], help=argparse.SUPPRESS)
         _add_options(subparser, name)
         _add_settings(subparser.add_argument_group("settings"), command.settings)
         hidden = [other for other in ("config", *DECLARATIONS, *MISSPELLINGS) if other not in command.settings]
@@ -209,7 +242,7 @@ def _add_options(parser: argparse.ArgumentParser, command: str | None) -> None:
     help = argparse.SUPPRESS if command else "Show the version, and exit."
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}", help=help)
     for name, (owner, how) in _OPTIONS.items():
-        options = how if owner == command else how | {"help": argparse.SUPPRESS}
+        options = how if _belongs(owner, command) else how | {"help": argparse.SUPPRESS}
         parser.add_argument(sources.flag_of(name), **options)
 
 

@@ -151,6 +151,8 @@ def routes_of(settings: Settings, earlier: Routes | None = None) -> Routes:
 
 
 def _main_provider(settings: Settings) -> Provider:
+    if settings.backend == "cursor":
+        return providers.CURSOR
     at_address = providers.by_address(settings.base_url)
     if not settings.provider:
         return at_address or providers.UNKNOWN

@@ -16,7 +16,7 @@ from unittest import mock
 
 from deepseek_cursor_proxy.commands.autostart import Autostart
 from deepseek_cursor_proxy.errors import SetupError
-from deepseek_cursor_proxy.system import services
+from deepseek_cursor_proxy.system import processes, services
 
 from .support.client import KEY, Client
 from .support.harness import ROOT, ProxyTest, install_script, posix_only
@@ -120,6 +120,32 @@ class WithSystemd(AutostartTest):
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         self.assertEqual((done.returncode, done.stdout + done.stderr), (0, ""))
 
+    def test_a_python_with_a_quote_or_a_backslash_in_its_path_runs(self):
+        for number, mark in enumerate("'\"\\"):
+            python = self.home.parent / f"py{mark}{number}"
+            python.symlink_to(sys.executable)
+            self.service.turn_on([str(python), "-c", "print(6 * 7)"])
+            self.assertEqual((self.command()[0], subprocess.check_output(self.command())), ("/bin/sh", b"42\n"))
+            if SYSTEMD_ANALYZE:
+                command = [SYSTEMD_ANALYZE, "verify", "--user", "--man=no", self.service.file]
+                subprocess.run(command, env={"HOME": str(self.home), "XDG_RUNTIME_DIR": str(self.home)}, check=True)
+
+    def test_a_proxy_that_was_uninstalled_says_so_in_the_log_and_is_not_started_for_ever(self):
+        with mock.patch.object(processes, "IMPORT_ROOT", self.home / "gone"):
+            self.autostart("on")
+        done = subprocess.run([sys.executable, "-I", "-S", *self.command()[1:]], cwd="/", env={"HOME": str(self.home)})
+        self.assertEqual(done.returncode, 0 if sys.platform == "darwin" else 2)
+        self.logged("error: Cannot load the proxy from .*gone")
+
+    def test_an_added_providers_key_in_a_variable_is_not_silently_lost(self):
+        os.environ["PROXY_KIMI_API_KEY"] = KEY
+        with self.assertRaisesRegex(SetupError, "without your kimi.api_key"):
+            self.autostart("on")
+
+    def test_the_mirror_for_cursor_alone_survives_as_a_flag(self):
+        self.autostart("on", display_reasoning="cursor")
+        self.assertNotIn("<think>", self.log_in(self.command()).chat().text)
+
     def test_what_systemd_would_expand_is_escaped(self):
         unit = services.unit_text(["/a $b/python", '/c%h/$d/"e"\\\n'])
         self.assertIn(r'ExecStart="/a $b/python" "/c%%h/$$d/\"e\"\\\n"' + "\n", unit)
@@ -214,11 +240,25 @@ class WithLaunchd(AutostartTest):
     def setUp(self):
         super().setUp()
         self.stand_in("launchctl", LAUNCHCTL)
-        self.service = services.Launchd(user_id=501)
+        self.service = services.Launchd(501, self.folder / "proxy.log")
 
     def test_on_and_off(self):
         self.check_on_and_off()
         self.assertIn(f"bootstrap gui/501 {self.home}/Library/LaunchAgents/deepseek-cursor-proxy.plist", self.calls())
+
+    def test_a_folder_that_macos_guards_gets_a_warning_and_errors_reach_the_log(self):
+        for folder in ("Desktop", "Documents", "Downloads", "code"):
+            with (
+                mock.patch.object(processes, "IMPORT_ROOT", self.home / folder / "proxy"),
+                mock.patch.object(sys, "platform", "darwin"),
+            ):
+                self.assertEqual(
+                    f"may not let a program that starts at login read {self.home}" in self.autostart("on"),
+                    folder != "code",
+                )
+        self.assertEqual(
+            plistlib.loads(self.service.file.read_bytes())["StandardErrorPath"], str(self.folder / "proxy.log")
+        )
 
     def test_the_file_loads_and_its_command_starts_the_proxy(self):
         self.autostart("on")

@@ -163,7 +163,7 @@ class CostByChat(ChatTest):
         minute = rf"{days_ago(0)} \d\d:\d\d"
         self.assertRegex(
             self.stats(by_chat=True),
-            rf"\n{self.last()['chat']}  {minute}  {minute}  Cursor +deepseek-v4-pro +2 +49.2% +0 +\$0.1151\n"
+            rf"\n{self.last()['chat']}  {minute}  {minute}  Cursor +deepseek-v4-pro +2 +49.2% +0 +\$0.1151\n.*\n"
             r".* other +deepseek-flash +1 +0.0% +0 +\$0.0020\n",
         )
         self.assertEqual(self.state()["periods"]["today"]["chats"], self.report()["chats"])

@@ -69,7 +69,7 @@ class Parsing(unittest.TestCase):
             ("docter", "doctor"),
             ("autostart maybe", "See `deepseek-cursor-proxy autostart --help`"),
             ("stats --days -1", "must be a whole number"),
-            ("doctor --api-key sk-1", "Set PROXY_API_KEY"),
+            ("doctor --api-key sk-1", "set PROXY_API_KEY"),
         ):
             with self.subTest(line), self.assertRaises(SettingsError) as raised:
                 parse(line)

@@ -170,3 +170,16 @@ class OtherProtocols(ProxyTest):
             answer = self.client.post({}, path)
             self.assertEqual(answer.status, 404)
             self.assertRegex(answer.error["message"], "Chat Completions.*wire_api.*ANTHROPIC_BASE_URL")
+
+
+class MirrorForCursorAlone(ProxyTest):
+    def test_cursor_gets_it_by_its_agent_or_its_prompt_and_nobody_else_does(self):
+        self.start(display_reasoning="cursor")
+        cursors_prompt = user("<user_info></user_info><user_query>Go.</user_query>")
+        answers = (self.chat(headers=CURSOR), self.chat(cursors_prompt), self.chat())
+        self.assertEqual([answer.text.startswith("<think>") for answer in answers], [True, True, False])
+
+    def test_more_clients_that_show_reasoning_themselves_get_none(self):
+        for agent in ("Kilo-Code/7.7.9", "kimi-code-cli/2.1.0", "ai-sdk/openai-compatible/2.0.92 runtime/node"):
+            self.assertEqual(self.chat(headers={"User-Agent": agent}).text, "Done.")
+        self.assertIn("<think>", self.chat(headers={"User-Agent": "ai-sdk/openai/3.0"}).text)

@@ -8,11 +8,10 @@ from contextlib import redirect_stdout
 from unittest import mock
 
 from deepseek_cursor_proxy.commands.doctor import doctor, publishable
-from deepseek_cursor_proxy.settings import sources
 
-from .support import loopback
+from .support import loopback, makers
 from .support.client import KEY, OUTSIDE, user
-from .support.deepseek import Say, call
+from .support.deepseek import FakeDeepSeek, Say, call
 from .support.harness import ProxyTest, install_script
 
 
@@ -25,7 +24,7 @@ class DoctorTest(ProxyTest):
             mock.patch("sys.stdin", stdin),
             redirect_stdout(io.StringIO()) as printed,
         ):
-            status = doctor(lambda: sources.load(flags, os.environ), url)
+            status = doctor(flags, url)
         output = printed.getvalue()
         for private in filter(None, (key[-4:], str(self.home))):
             self.assertNotIn(private, output)
@@ -40,7 +39,7 @@ class DoctorTest(ProxyTest):
 
     def port_with_tunnel(self, **state):
         port = self.client.port
-        self.proxy.server.tunnel_state = lambda: {"kind": "ngrok", "url": "", "problem": "", **state}
+        self.proxy.server.tunnel_state = lambda: {"kind": "ngrok", "url": "", "problem": "", "since": 0, **state}
         return port
 
 
@@ -62,9 +61,50 @@ class Findings(DoctorTest):
         self.assertEqual(self.deepseek.reasonings, ["R1"])
         self.assertEqual(proxy.chat(key="sk-the-key-in-cursor", headers=OUTSIDE).status, 200)
 
-    def test_a_proxy_on_another_port_is_not_called_ok(self):
-        self.start()
-        self.assertRegex(self.doctor(key=""), r"skip +Proxy +not running on port 0.*pass that with --port")
+    def test_a_proxy_that_does_not_run_is_not_called_ok(self):
+        self.assertRegex(self.doctor(key=""), r"skip +Proxy +not running")
+
+    def test_it_finds_the_proxy_and_its_settings_without_its_flags(self):
+        proxy = self.launch("--model", "deepseek-flash")
+        proxy.wait_for("Base URL")
+        self.assertRegex(
+            self.doctor(key=""), rf"(?s)model deepseek-flash.*ok +Proxy +running on 127.0.0.1:{proxy.port}"
+        )
+
+    def test_an_earlier_release_that_autostart_runs_is_found_and_called_older(self):
+        answers = {
+            "/healthz": {"service": "deepseek-cursor-proxy", "run_id": "1"},
+            "/status.json": {"version": "1.0.9"},
+        }
+        old = loopback.Server(lambda handler: handler.reply(200, answers[handler.path]))
+        self.addCleanup(old.close)
+        self.store.parent.mkdir()
+        self.store.with_name("proxy.log").write_text(f"deepseek-cursor-proxy 1.0.9 is listening on {old.url}\n")
+        self.assertRegex(self.doctor(key=""), r"FAIL +Proxy +The running proxy is release 1.0.9, which is older")
+        self.assertRegex(self.run_command("stop")[1], "of an earlier release .* Press Ctrl-C")
+
+    def test_it_shows_the_running_proxys_notices(self):
+        self.deepseek.has_money = False
+        self.chat()
+        self.assertLogged(" 402 ")
+        self.assertRegex(self.doctor(key="", port=self.client.port), "FAIL +Notice +The DeepSeek account is empty")
+
+    def test_it_checks_each_added_provider_with_its_own_key_and_runs_the_loop_on_the_named_model(self):
+        other = FakeDeepSeek(rules=makers.rules)
+        self.addCleanup(other.close)
+        other.models = ("kimi-k3",)
+        other.will(Say("R1", calls=[call("get_code", "{}", "get_code_0")]))
+        self.store.parent.mkdir()
+        lines = (
+            f"{name}.base_url: {other.url}\n{name}.api_key: sk-{key}-key\n"
+            for name, key in (("kimi", "good"), ("glm", "wrong"))
+        )
+        self.store.with_name("config.yaml").write_text("".join(lines))
+        output = self.doctor(key="", model="kimi/kimi-k3")
+        self.assertRegex(
+            output, r"ok +kimi .*\nok +API key .*\nok +Model .*\nok +Tool loop .*\nok +glm .*\nFAIL +API key"
+        )
+        self.assertEqual((other.reasonings, other.headers[0]["Authorization"]), (["R1"], "Bearer sk-good-key"))
 
     def test_a_port_that_another_program_has(self):
         self.assertRegex(self.doctor(key="", port=self.deepseek.port), r"FAIL +Proxy .*already in use")

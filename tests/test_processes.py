@@ -1,5 +1,6 @@
 """Helper programs: where they are found, what is read from them, and that they end with the proxy."""
 
+import ctypes
 import io
 import os
 import socket
@@ -218,3 +219,9 @@ class TheBridge(InAFolder):
         supervisor.bridge().close()
         with self.assertLogs(bridge.log), self.assertRaisesRegex(UpstreamError, "did not become ready.*no_such_module"):
             supervisor.bridge()
+
+
+@unittest.skipUnless(os.name == "nt", "needs Windows")
+class JobObject(unittest.TestCase):
+    def test_its_structure_has_the_size_that_windows_declares(self):
+        self.assertEqual(ctypes.sizeof(processes._JobLimits), {4: 112, 8: 144}[ctypes.sizeof(ctypes.c_void_p)])

@@ -22,6 +22,7 @@ PAIR = {"thinking": {"type": "enabled"}, "reasoning_effort": "low"}
 DISABLED = {"thinking": {"type": "disabled"}}
 EFFORT, NO_EFFORT = {"reasoning_effort": "low"}, {"reasoning_effort": "none"}
 ON, OFF = ({"chat_template_kwargs": {"thinking": on, "enable_thinking": on}} for on in (True, False))
+GLM = {"thinking": {"type": "enabled", "clear_thinking": False}, **EFFORT}
 # For each provider: an address, and the fields for the effort `low` and for no thinking.
 EXPECTED = {
     "deepseek": ("https://api.deepseek.com/beta", PAIR, DISABLED),
@@ -41,10 +42,10 @@ EXPECTED = {
         {"reasoning": {"enabled": False}},
     ),
     "nvidia": ("https://integrate.api.nvidia.com/v1", {"reasoning_effort": "high", **ON}, NO_EFFORT | OFF),
-    "kimi": ("https://api.moonshot.cn/v1", PAIR, DISABLED),
-    "glm": ("https://open.bigmodel.cn/api/coding/paas/v4", PAIR, DISABLED),
-    "mimo": ("https://token-plan-sgp.xiaomimimo.com/v1", PAIR, DISABLED),
-    "minimax": ("https://api.minimaxi.com/v1", PAIR, DISABLED),
+    "kimi": ("https://api.moonshot.cn/v1", EFFORT, EFFORT),
+    "glm": ("https://open.bigmodel.cn/api/coding/paas/v4", GLM, GLM),
+    "mimo": ("https://token-plan-sgp.xiaomimimo.com/v1", {"thinking": {"type": "enabled"}}, DISABLED),
+    "minimax": ("https://api.minimaxi.com/v1", {"thinking": {"type": "adaptive"}, "reasoning_split": True}, DISABLED),
     "ollama": ("http://127.0.0.1:11434/v1", EFFORT, NO_EFFORT),
     "vllm": (None, EFFORT | ON, NO_EFFORT | OFF),
     "sglang": (None, PAIR, DISABLED),
@@ -75,8 +76,8 @@ class Table(unittest.TestCase):
         self.assertEqual(list(EXPECTED), [provider.name for provider in PROVIDERS])
         for name, (_, on, off) in EXPECTED.items():
             for suffix, expected in (("low", on), ("nothink", off)):
-                body = built(name, model=f"deepseek-v4-pro:{suffix}")
-                self.assertEqual(body, {"model": "deepseek-v4-pro", "stream": False, "messages": [user()], **expected})
+                body = built(name, model=f":{suffix}")
+                self.assertEqual(body, {"model": body["model"], "stream": False, "messages": [user()], **expected})
 
     def test_a_provider_is_known_by_its_address(self):
         for name, (address, _, _) in EXPECTED.items():

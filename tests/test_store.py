@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from deepseek_cursor_proxy.commands import forget
+from deepseek_cursor_proxy.commands import control
 from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.reasoning.store import ReplyStore
 from deepseek_cursor_proxy.settings.schema import Settings
@@ -328,8 +328,8 @@ class Locked(StoreTest):
             self.database.run(lambda connection: None)
 
     def test_clearing_says_to_stop_the_proxy(self):
-        with patch.object(forget, "LOCK_WAIT", 0), self.assertRaisesRegex(SetupError, "locked. Stop the proxy"):
-            forget.clear_reasoning(Settings(reasoning_content_path=self.store))
+        with patch.object(control, "LOCK_WAIT", 0), self.assertRaisesRegex(SetupError, "locked. Stop the proxy"):
+            control.clear_reasoning(Settings(reasoning_content_path=self.store))
 
 
 class ReadOnly(StoreTest):

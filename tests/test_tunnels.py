@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 from unittest import mock
 
-from deepseek_cursor_proxy.tunnels import Report
+from deepseek_cursor_proxy.tunnels import Report, supervisor
 from deepseek_cursor_proxy.tunnels.cloudflared import Cloudflared
 from deepseek_cursor_proxy.tunnels.ngrok import Ngrok
 from deepseek_cursor_proxy.tunnels.supervisor import PROGRAMS, Target, Tunnel, Waits
@@ -135,6 +135,43 @@ class Supervising(TunnelTest):
     def test_a_program_that_never_gives_a_url_is_restarted(self):
         self.open("ngrok", "silent", start=0.02, first_backoff=60)
         self.assertEqual(self.state_when(problem="cannot connect")["state"], "restarting")
+
+    def test_a_program_that_has_worked_is_started_again_after_its_file_was_away(self):
+        path = self.install("ngrok", "ok")
+        self.open("ngrok")
+        self.state_when(state="open")
+        away = path.rename(self.home / "away")
+        os.kill(self.starts()[0]["pid"], signal.SIGTERM)
+        self.state_when(state="restarting", problem="keeps looking")
+        away.rename(path)
+        self.state_when(state="open", url="run1")
+
+    def test_if_only_the_other_program_is_installed_it_is_offered(self):
+        self.install("cloudflared", "ok")
+        self.open("ngrok")
+        self.assertRegex(self.state_when(state="failed")["problem"], "`--tunnel cloudflared`, or run .* setup")
+
+    def test_the_pause_before_a_restart_doubles_up_to_its_limit(self):
+        pauses = []
+
+        def wait(seconds):
+            pauses.append(seconds)
+            return len(pauses) == 7
+
+        with mock.patch.object(Tunnel, "_run_program"), mock.patch.object(supervisor, "threading") as threading:
+            threading.Event().wait = wait
+            self.open("ngrok", first_backoff=4, max_backoff=30)
+            self.tunnel._supervise()
+        self.assertEqual(pauses, [0, 4, 8, 16, 30, 30, 30])
+
+    def test_a_problem_that_returns_after_the_tunnel_has_worked_is_logged_again(self):
+        self.open("cloudflared", "ok")
+        for _ in range(2):
+            self.state_when(state="open")
+            (self.home / "cut-0").touch()
+            self.state_when(state="restarting")
+            (self.home / "cut-0").unlink()
+        eventually(lambda: self.log.count("has lost its connection") == 2)
 
     def test_a_revoked_quick_tunnel_is_restarted_and_its_new_url_announced(self):
         self.open("cloudflared", "ok", reconnect=0.02)

@@ -6,6 +6,7 @@ start script that holds what the proxy needs, and the system's entry only runs t
 
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,7 +19,8 @@ from ..system import processes, services
 from ..system.cancellation import wait_until
 from ..system.files import write_private
 from ..system.terminal import say
-from ..tunnels.supervisor import PROGRAMS
+from ..tunnels.supervisor import PROGRAMS, explain_missing
+from .running import log_file, own_folder
 
 _SCRIPT_NAME = "autostart.py"
 _SCRIPT = """\
@@ -37,7 +39,12 @@ if sys.platform == "win32":  # `autostart` finds this process by a file that it 
 {variables}
 sys.path.insert(0, {import_root!r})
 sys.argv[1:] = {arguments!r}
-runpy.run_module("deepseek_cursor_proxy", run_name="__main__")
+try:
+    runpy.run_module("deepseek_cursor_proxy", run_name="__main__")
+except (ImportError, OSError) as error:
+    with open("proxy.log", "a", encoding="utf-8") as log:
+        print("error: Cannot load the proxy from", sys.path[0], "-", error, file=log)
+    sys.exit(0 if sys.platform == "darwin" else 2)  # With this status, the system does not try again.
 """
 
 # Variables that are no settings, but that the proxy or its helpers read.
@@ -46,16 +53,17 @@ _OTHER_VARIABLES = (
     *("XDG_CONFIG_HOME", "NGROK_AUTHTOKEN", "CURSORPIPE_EXPOSE_THINKING", "CURSOR_BACKEND_URL"),
 )
 _PATH_VARIABLES = (*sources.CONFIG_VARIABLES, "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")
+_GUARDED_FOLDERS = ("Desktop", "Documents", "Downloads")
 
 
 class Autostart:
     """The three actions. Tests pass in another system's `service`, and a shorter wait for the first start."""
 
     def __init__(self, service: services.LoginService | None = None, start_wait: float = 15) -> None:
-        self._folder = Path.home() / ".deepseek-cursor-proxy"
+        self._folder = own_folder()
         self._script = self._folder / _SCRIPT_NAME
-        self._log = self._folder / "proxy.log"
-        self._service = service or services.for_this_system(self._folder / "autostart.pid")
+        self._log = log_file()
+        self._service = service or services.for_this_system(self._folder / "autostart.pid", self._log)
         self._start_wait = start_wait
 
     def run(self, action: str | None, flags: Mapping[str, str]) -> int:
@@ -70,6 +78,9 @@ class Autostart:
             raise SetupError(f"autostart cannot go on: {error}.") from None
         return 0
 
+    def is_on(self) -> bool:
+        return self._service.is_on()
+
     def _turn_on(self, flags: Mapping[str, str]) -> None:
         settings = sources.load(flags, os.environ)
         variables, secret_variables = _variables(os.environ)
@@ -79,7 +90,7 @@ class Autostart:
         script = _SCRIPT.format(
             variables="\n".join(f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()),
             import_root=str(processes.IMPORT_ROOT),
-            arguments=[*(_argument(name, text) for name, text in flags.items()), f"--log-file={self._log}"],
+            arguments=_arguments(flags),
         )
         write_private(self._script, script.encode(), "wb")
         self._keep_own_entry()
@@ -88,8 +99,16 @@ class Autostart:
         say("Autostart is on: the proxy starts now, and whenever you log in.", *self._places())
         for name in secret_variables:
             say(f"{name} holds a secret, so it was not saved. docs/running-all-day.md says how to set it at login.")
-        if (program := PROGRAMS.get(settings.tunnel)) and not processes.find_program(program.name):
-            say(f"{processes.explain_missing(program.name, program.how_to_install)} Then run `autostart on` again.")
+        if settings.tunnel in PROGRAMS and not processes.find_program(settings.tunnel):
+            say(f"{explain_missing(settings.tunnel)} Then run `autostart on` again.")
+        for path in (
+            processes.IMPORT_ROOT,
+            Path(sys.executable),
+            settings.config_path,
+            settings.reasoning_content_path,
+        ):
+            if sys.platform == "darwin" and any(path.is_relative_to(Path.home() / name) for name in _GUARDED_FOLDERS):
+                say(f"macOS may not let a program that starts at login read {path}. If so, move it out of that folder.")
         self._report_start(old_log)
 
     def _turn_off(self) -> None:
@@ -119,7 +138,7 @@ class Autostart:
             at_login = sources.load(flags, variables)
         finally:
             os.chdir(current_folder)
-        if lost := [name for name in DECLARATIONS if getattr(now, name) != getattr(at_login, name)]:
+        if lost := [key for key, value in now.by_key().items() if value != at_login.by_key().get(key)]:
             raise SettingsError(
                 f"autostart saves no secrets and does not read ./.env, so the proxy would start without your"
                 f" {', '.join(lost)}. Put that into the config file, and run `autostart on` again."
@@ -155,8 +174,8 @@ class Autostart:
 def _variables(environment: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     """The variables to save, and the names of those that are left out because they hold a secret."""
     names = {*_OTHER_VARIABLES, *_PATH_VARIABLES, "SSL_CERT_DIR", "CURSOR_SDK_BRIDGE_BIN"}
-    for name, declaration in DECLARATIONS.items():
-        if not declaration.is_secret:
+    for name in (*DECLARATIONS, *sources.KNOWN_PROVIDERS_KEYS):
+        if not sources.checked_declaration(name, "").is_secret:
             names.update(sources.variable_names(name, False), sources.variable_names(name, True))
     saved, secret = {"PATH": os.pathsep.join(processes.path_folders())}, []
     for name, value in environment.items():
@@ -182,9 +201,22 @@ def _lasting_flags(flags: Mapping[str, str], settings: Settings) -> dict[str, st
     return lasting
 
 
+def start_in_background(flags: Mapping[str, str], settings: Settings) -> "subprocess.Popen[bytes]":
+    """Start the proxy as a login would, but only this once."""
+    code = f"import sys; sys.path.insert(0, {str(processes.IMPORT_ROOT)!r}); import deepseek_cursor_proxy.__main__"
+    own_folder().mkdir(mode=0o700, exist_ok=True)
+    return processes.start_detached(
+        [sys.executable, "-c", code, *_arguments(_lasting_flags(flags, settings))], own_folder()
+    )
+
+
+def _arguments(flags: Mapping[str, str]) -> list[str]:
+    return [*(_argument(name, text) for name, text in flags.items()), f"--log-file={log_file()}"]
+
+
 def _argument(name: str, text: str) -> str:
     declaration = DECLARATIONS.get(MISSPELLINGS.get(name, name))
-    if declaration and isinstance(declaration.default, bool):
+    if declaration and isinstance(declaration.default, bool) and text != "cursor":
         return sources.flag_of(name if values.boolean(text) else f"no_{name}")
     return f"{sources.flag_of(name)}={text}"
 

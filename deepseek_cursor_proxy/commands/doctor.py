@@ -1,17 +1,15 @@
 """Checks each step from Cursor to the model. It changes none of the user's data, and its output is safe to publish."""
 
-import getpass
-import io
 import logging
 import os
 import platform
 import re
 import socket
-import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from .. import __version__
@@ -23,25 +21,23 @@ from ..reasoning.store import ReplyStore
 from ..routes import Caller, routes_of
 from ..settings.schema import Settings
 from ..system import processes
-from ..system.connections import ask_locally
 from ..system.database import Database, StoreUnavailable
-from ..system.jsontext import member
-from ..system.network import local_address
-from ..system.terminal import say
-from ..tunnels.supervisor import PROGRAMS
+from ..system.jsontext import JsonObject, member, members
+from ..system.terminal import ask_secret, say
+from ..tunnels.supervisor import explain_missing
 from ..usage.budget import Budget
 from ..usage.costs import Prices, dollars
 from ..usage.ledger import Ledger
 from ..web.access import Gate
 from ..web.server import cannot_listen
-from . import probes
+from . import probes, running
 
 
-def doctor(load_settings: Callable[[], Settings], url: str | None) -> int:
+def doctor(flags: Mapping[str, str], url: str | None) -> int:
     say(f"deepseek-cursor-proxy {__version__}, Python {platform.python_version()}, {platform.system()}")
     logging.getLogger("deepseek_cursor_proxy.usage").setLevel(logging.ERROR)  # Do not log doctor's own requests.
     checks = _Checks(url)
-    checks.run(load_settings)
+    checks.run(flags)
     summary = f"{checks.failures} of the checks failed." if checks.failures else "No check failed."
     say(summary + (f" Not checked: {', '.join(checks.skipped)}." if checks.skipped else ""))
     return 1 if checks.failures else 0
@@ -59,15 +55,19 @@ class _Checks:
         self._tunnel_url: str | None = None
         self._secrets: list[str] = []
         self._api_key = ""
-        self._run_id = ""  # Of the proxy that is running, if one is.
+        self._run: running.Running | None = None
+        self._state: JsonObject = {}  # What that proxy's status page shows.
 
-    def run(self, load_settings: Callable[[], Settings]) -> None:
-        if not self.check("Settings", lambda: self._load(load_settings)):
+    def run(self, flags: Mapping[str, str]) -> None:
+        if not self.check("Settings", lambda: self._load(flags)):
             return
         self.check("Store", self._store)
         if self._settings.daily_budget_usd:
             self.check("Budget", self._budget)
         self.check("Proxy", self._proxy)
+        for notice in members(self._state, "notices"):
+            if notice["kind"] not in ("tunnel", "budget"):  # Those have checks of their own.
+                self.check("Notice", partial(self._notice, notice))
         self.check("Tunnel", self._tunnel)
         self.check("Public URL", self._public_url)
         backend_class(self._settings).examine(self._settings, self)
@@ -84,10 +84,11 @@ class _Checks:
         say(f"{result:<5} {name:<11} {publishable(finding, self._secrets)}")
         return result == "ok"
 
-    def _load(self, load_settings: Callable[[], Settings]) -> str:
-        self._settings = settings = load_settings()
+    def _load(self, flags: Mapping[str, str]) -> str:
+        self._run = running.find(flags)
+        self._state = self._run.state() if self._run else {}
+        self._settings = settings = running.settings_of(flags, self._run)
         self._secrets += settings.secrets
-        self._address = local_address(settings.host, settings.port)
         routes_of(settings)
         Prices(settings.prices_path)
         return f"backend {settings.backend}, model {settings.model}, port {settings.port}, tunnel {settings.tunnel}"
@@ -111,24 +112,28 @@ class _Checks:
 
     def _proxy(self) -> str:
         settings = self._settings
-        health = ask_locally(self._address, "/healthz") if settings.port else {}
-        if health.get("service") == "deepseek-cursor-proxy":
-            self._run_id = str(health.get("run_id"))
-            return f"running on {self._address}"
+        if self._run:
+            if problem := running.version_problem(self._state):
+                raise CheckFailed(problem)
+            return f"running on {self._run.address}"
         try:
             family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
             socket.create_server((settings.host, settings.port), family=family).close()
         except OSError as error:
             raise cannot_listen(settings, error) from None
-        raise CheckSkipped(
-            f"not running on port {settings.port}, which is free. If it runs on another port, pass that with --port"
-        )
+        raise CheckSkipped(f"not running, and port {settings.port} is free. Start it with `deepseek-cursor-proxy`")
+
+    def _notice(self, notice: JsonObject) -> str:
+        """The running proxy has decided these. Only a bad one fails."""
+        text = f"{notice['title']}. {notice['advice']}"
+        if notice["tone"] == "bad":
+            raise CheckFailed(text)
+        return text
 
     def _tunnel(self) -> str:
-        # A running proxy may have been given flags that doctor was not.
-        state = member(ask_locally(self._address, "/status.json"), "tunnel") if self._run_id else {}
+        state = member(self._state, "tunnel")
         kind = state.get("kind", self._settings.tunnel)
-        self._tunnel_url = state.get("url") or (self._settings.ngrok_url if self._run_id else None)
+        self._tunnel_url = state.get("url") or (self._settings.ngrok_url if self._run else None)
         if kind == "none":
             raise CheckSkipped("none is set. Cursor as the client needs one, unless you run your own")
         if state.get("problem"):
@@ -138,18 +143,22 @@ class _Checks:
         if state:
             raise CheckSkipped(f"{kind} is still starting. Run doctor again in a moment")
         if not processes.find_program(kind):
-            raise CheckFailed(processes.explain_missing(kind, PROGRAMS[kind].how_to_install))
+            raise CheckFailed(explain_missing(kind))
         return f"{kind} is installed; start the proxy to check that it connects"
 
     def _public_url(self) -> str:
         url = self._url or self._tunnel_url
         if not url:
             raise CheckSkipped("there is none yet. Run doctor while the proxy's tunnel is open, or pass --url")
-        return probes.public_url(url, self._run_id, is_for_cursor=url == self._url)
+        return probes.public_url(url, self._run.run_id if self._run else "", is_for_cursor=url == self._url)
 
     def api_key(self, title: str) -> str:
         name = f"{title} API key"
-        key = self._settings.held_key or os.environ.get("DEEPSEEK_API_KEY", "").strip() or _ask_for(name)
+        key = (
+            self._settings.held_key
+            or os.environ.get("DEEPSEEK_API_KEY", "").strip()
+            or ask_secret(f"{name} (hidden, not stored; Enter skips the live checks): ")
+        )
         if not key:
             raise CheckSkipped(f"set DEEPSEEK_API_KEY to your {name}, to check it, the model and a real tool loop")
         self._api_key = key
@@ -158,7 +167,7 @@ class _Checks:
 
     def access(self) -> str:
         if self._settings.held_key:
-            return "the proxy holds the key, so Cursor needs an access_token, or the token that start-up prints"
+            return "the proxy holds the key, so Cursor needs an access_token, or the token that `status` shows"
         Gate(self._settings).admit(Caller(self._api_key, is_local=False))
         return "this key may use the public URL"
 
@@ -179,16 +188,3 @@ def publishable(text: str, secrets: list[str]) -> str:
     text = re.sub(r"\b([\w-]{2})[\w.-]*(\.(?:ngrok[\w-]*\.(?!com\b)\w+|trycloudflare\.com|ts\.net))", r"\1***\2", text)
     home = os.path.expanduser("~")
     return text.replace(home, "~") if Path(home).name else text
-
-
-def _ask_for(name: str) -> str:
-    """What the user types, or "" if there is no keyboard."""
-    if not (sys.stdin and sys.stdin.isatty()):
-        return ""
-    # On Windows NUL claims to be a terminal too. Python reads it as a plain file, which it never does with a console.
-    if sys.platform == "win32" and isinstance(getattr(sys.stdin.buffer, "raw", None), io.FileIO):
-        return ""
-    try:
-        return getpass.getpass(f"{name} (hidden, not stored; Enter skips the live checks): ").strip()
-    except EOFError:
-        return ""

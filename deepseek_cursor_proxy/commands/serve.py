@@ -1,40 +1,107 @@
-"""Runs the proxy until it is told to stop."""
+"""Runs the proxy until it is told to stop, and applies changes of the config file meanwhile."""
 
+import logging
 import re
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from .. import __version__
 from ..app import Proxy
+from ..errors import SettingsError, SetupError
 from ..limits import Limits
-from ..settings.schema import Settings
+from ..settings import sources
+from ..settings.schema import NEED_RESTART, Settings
 from ..system.terminal import in_background, say
 from ..web.server import Service
+from .running import findable
+
+log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> int:
-    limits = Limits()
+def serve(load: Callable[[str | None], Settings]) -> int:
+    """`load` gives the settings, with this text for the config file's, or else with the file as it is."""
+    settings, limits = load(None), Limits()
+    watcher = ConfigWatcher(settings, load)
     _allow_descriptors(limits.connections)
     signals = _catch_signals()
     with in_background():
         proxy = Proxy(settings, limits)
-        try:
-            say(*instructions(proxy.service, proxy.server.address))
-            proxy.service.backend.look_around()
-            if settings.tunnel != "none":
-                proxy.open_tunnel(_announce)
-            _wait_for(signals)
-        finally:
-            proxy.close(is_impatient=lambda: not signals.empty())
+        with findable(proxy.server):  # Its file goes last, so `stop` returns when all is over.
+            try:
+                say(*instructions(proxy.service, proxy.server.address))
+                proxy.service.backend.look_around()
+                if settings.tunnel != "none":
+                    proxy.open_tunnel(_announce)
+                while not (proxy.server.is_asked_to_stop or _has_come(signals)):
+                    watcher.check(proxy)
+            finally:
+                proxy.close(is_impatient=lambda: not signals.empty())
     return 0
 
 
-def _wait_for(signals: SimpleQueue[int]) -> int:
-    while True:
-        with suppress(Empty):
-            return signals.get(timeout=0.2)  # Windows delivers Ctrl-C only between two waits.
+class ConfigWatcher:
+    """Applies a saved change of the config file. A file that is wrong, empty or missing changes nothing."""
+
+    def __init__(self, settings: Settings, load: Callable[[str | None], Settings]) -> None:
+        self._path = settings.config_path
+        self._load = load
+        self._seen = self._handled = self._content()
+
+    def check(self, proxy: Proxy) -> None:
+        """An editor may save in several writes, so a content counts once two checks in a row have seen it."""
+        if not proxy.service.settings.reload_config:
+            return
+        seen, self._seen = self._seen, self._content()
+        if seen == self._seen != self._handled:
+            self._handled, was_wrong = seen, proxy.server.settings_problem
+            try:
+                problem = self._apply(proxy, seen)
+            except SetupError as error:
+                problem = f"{error} The earlier settings still apply."
+            proxy.server.settings_problem = problem
+            if problem:
+                log.warning("%s", problem)
+            elif was_wrong:
+                log.info("The config file applies again.")
+
+    def _apply(self, proxy: Proxy, content: bytes | str) -> str:
+        """Returns what still waits for a restart."""
+        if isinstance(content, str):
+            raise SettingsError(f"Cannot read {self._path}: {content}.")
+        if not (text := sources.decoded(content, self._path)).strip():
+            raise SettingsError(f"{self._path} is empty.")
+        service, wanted = proxy.service, self._load(text)
+        old, new = service.settings.by_key(), wanted.by_key()
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        waiting = [key for key in changed if key in NEED_RESTART]
+        if "backend" not in waiting and changed != waiting:  # The other settings depend on the backend.
+            entered = _what_to_enter(service)
+            proxy.apply(replace(wanted, **{key: old[key] for key in waiting}))
+            log.info(
+                "The config file has changed, and these apply now: %s.",
+                ", ".join(one for one in changed if one not in waiting),
+            )
+            say(*(line for line in _what_to_enter(proxy.service) if line not in entered))
+            proxy.service.backend.look_around()
+        advice = "run `deepseek-cursor-proxy stop`, and start the proxy again"
+        return f"The change of {', '.join(waiting)} needs a restart: {advice}." if waiting else ""
+
+    def _content(self) -> bytes | str:
+        """The file's bytes, or why there are none."""
+        try:
+            return self._path.read_bytes()
+        except OSError as error:
+            return error.strerror or "it is not there"
+
+
+def _has_come(signals: SimpleQueue[int]) -> bool:
+    with suppress(Empty):
+        return bool(signals.get(timeout=0.2))  # Windows delivers Ctrl-C only between two waits.
+    return False
 
 
 def _catch_signals() -> SimpleQueue[int]:
@@ -94,4 +161,4 @@ def _announce(url: str, has_changed: bool) -> None:
     if has_changed:
         say(f"The public URL has changed. Put the new Base URL into Cursor: {url}/v1")
     else:
-        say(f"  Base URL:  {url}/v1 (put this into Cursor: Settings > Models > Override OpenAI Base URL)")
+        say(f"  Base URL:  {url}/v1 (put this into Cursor: Settings > Models > API Keys > Override OpenAI Base URL)")

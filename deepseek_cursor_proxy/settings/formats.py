@@ -11,7 +11,7 @@ _QUOTED = re.compile(r"""(?:"((?:[^"\\]|\\.)*)"|'((?:[^']|'')*)')\s*(?:#.*)?""")
 # It needs no quotes. People also put it in double quotes without escaping those inside it.
 _JSON_OBJECT = re.compile(r"""("(?=\{\s*"\w))?(\{(?:"(?:[^"\\]|\\.)*"|[^"#])*\})(?(1)")\s*(?:#.*)?""")
 _LINE = re.compile(r"""(\ufeff?[ \t]*)(#[ \t]*)?["']?([\w.-]+)["']?[ \t]*:(.*)""")
-_VALUE = re.compile(r"""(?:"?\{.*\}"?|"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')""")  # One that may have a # in it.
+_VALUE = re.compile(r"""\s*(?:"?\{.*\}"?|"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')""")  # One that may have a # in it.
 
 
 class Entry(NamedTuple):
@@ -57,7 +57,7 @@ def with_line(text: str, keys: Sequence[str], value: str | None) -> str:
     active = [at for at, pair in found.items() if not pair[2]]
     wanted = f"# {key}:" if value is None else f"{key}: {_written(value)}"
     for at in active:
-        rest = found[at][4].strip()
+        rest = found[at][4].rstrip()
         comment = re.search(r"\s+#.*|$", rest[end.end() if (end := _VALUE.match(rest)) else 0 :])
         lines[at] = (
             f"{found[at][1]}{wanted if at == active[0] else f'# {key}:'}{comment[0] if comment else ''}{newline}"

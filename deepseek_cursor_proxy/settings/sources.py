@@ -1,5 +1,6 @@
 """Merges the sources of settings: flag over environment over `.env` over config file over default."""
 
+import io
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -36,41 +37,48 @@ class Given(NamedTuple):
 Layer = dict[str, Given]
 
 CONFIG_VARIABLES = ("PROXY_CONFIG", "DEEPSEEK_CURSOR_PROXY_CONFIG_PATH")
+_CURSORS_DEFAULT = "the Cursor backend's default"
 _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
 # A .env may have come with a cloned repository, so it cannot open the proxy to the network or redirect it.
 _DOTENV_SETTINGS = ("thinking_level", "model", "port", "access_token", "cursor_api_key", "session_ttl_minutes")
 # Old config files spell out DeepSeek's defaults for these, which nobody means for the Cursor backend.
 _SPELLED_OUT = ("port", "model")
-_PROVIDERS_KEYS = [f"{name}.api_key" for name in providers.NAMES]
+KNOWN_PROVIDERS_KEYS = [f"{provider}.{name}" for provider in providers.NAMES for name in PROVIDER_FIELDS]
 # An unknown key with one of these in it was meant to guard access or money, or to add a provider.
 _MATTERS = re.compile(r"token(?!s)|key|secret|auth|password|budget|\.")
 
 
 def load(
-    flags: Mapping[str, str], environment: Mapping[str, str], text: str | None = None, inherited: Iterable[Entry] = ()
+    flags: Mapping[str, str],
+    environment: Mapping[str, str],
+    text: str | None = None,
+    inherited: Iterable[Entry] = (),
+    is_quiet: bool = False,
 ) -> Settings:
     """Each source becomes a layer of checked values, and a later layer wins over an earlier one.
 
     `text` stands for the config file's. `inherited` holds the flags and variables of a running proxy.
+    `is_quiet` is for a second look at a file whose warnings the user has seen.
     """
     path = config_path(flags, environment)
     if text is None:
         _create_if_missing(path)
-    file = parse_entries(_without_foreign_keys(read_config(read_text(path) if text is None else text, str(path))))
-    typed = (Entry(name, _unquoted(text), flag_of(name)) for name, text in flags.items() if name != "config")
+    file = parse_entries(
+        _without_foreign_keys(read_config(read_text(path) if text is None else text, str(path)), is_quiet)
+    )
+    typed = (Entry(name, unquoted(text), flag_of(name)) for name, text in flags.items() if name != "config")
     flagged = {
         name: given._replace(value=given.value.absolute()) if isinstance(given.value, Path) else given
         for name, given in (parse_entries(inherited) | parse_entries(typed)).items()
     }
-    variables = {name: Entry(name, _unquoted(text), name) for name, text in environment.items()}
+    variables = {name: Entry(name, unquoted(text), name) for name, text in environment.items()}
     backend = {**file, **_from_variables(variables, ["backend"], False), **flagged}.get("backend")
     on_cursor = bool(backend and backend.value == "cursor")
     dotenv = _read_dotenv() if on_cursor else {}
-    of_known_providers = (f"{provider}.{name}" for provider in providers.NAMES for name in PROVIDER_FIELDS)
     layers = [
-        *((_implied(CURSOR_DEFAULTS, "the Cursor backend's default"), _for_cursor(file)) if on_cursor else (file,)),
+        *((_implied(CURSOR_DEFAULTS, _CURSORS_DEFAULT), _for_cursor(file)) if on_cursor else (file,)),
         _from_variables(dotenv, _DOTENV_SETTINGS, on_cursor),
-        _from_variables(variables, (*DECLARATIONS, *of_known_providers), on_cursor),
+        _from_variables(variables, (*DECLARATIONS, *KNOWN_PROVIDERS_KEYS), on_cursor),
         flagged,
     ]
     if _exposes_thinking(dotenv | variables) and not any("thinking_level" in layer for layer in layers):
@@ -90,6 +98,13 @@ def load(
     )
 
 
+def is_override(entry: Entry) -> bool:
+    """Whether it is a flag or a variable, which no change of the config file can replace."""
+    return entry.where.startswith(".env,") or not (
+        entry.where == _CURSORS_DEFAULT or re.search(r", line \d+$", entry.where)
+    )
+
+
 def variable_names(name: str, on_cursor: bool) -> list[str]:
     """The variables that set `name`, strongest first."""
     if "." in name:
@@ -105,7 +120,7 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     """Windows' cmd and Docker's --env-file hand over the quotes that a shell would have removed."""
     quoted = re.fullmatch(r"""(["'])(.*)\1""", text.strip(), re.DOTALL)
     return (quoted[2] if quoted else text).strip()
@@ -114,7 +129,7 @@ def _unquoted(text: str) -> str:
 def config_path(flags: Mapping[str, str], environment: Mapping[str, str]) -> Path:
     named = flags.get("config") or next(filter(None, map(environment.get, CONFIG_VARIABLES)), None)
     try:
-        path = values.path(_unquoted(named or "") or "~/.deepseek-cursor-proxy/config.yaml")
+        path = values.path(unquoted(named or "") or "~/.deepseek-cursor-proxy/config.yaml")
     except ValueError as error:
         raise SettingsError(f"The config file's path {error}. Name a file with --config.") from None
     if named and not path.exists():
@@ -135,11 +150,16 @@ def _create_if_missing(path: Path) -> None:
 def read_text(path: Path) -> str:
     """A file that does not exist is empty."""
     try:
-        return path.read_text(encoding="utf-8-sig") if path.exists() else ""
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
+        return decoded(path.read_bytes(), path) if path.exists() else ""
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def decoded(content: bytes, path: Path) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()  # This also turns every line end into \n.
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
 
 
 def parse_entries(entries: Iterable[Entry]) -> Layer:
@@ -172,7 +192,11 @@ def checked_declaration(key: str, where: str) -> Declaration:
     provider, dot, name = key.rpartition(".")
     if dot and name in PROVIDER_FIELDS:
         raise SettingsError(f"{where}: a provider's name must begin with a letter or a digit, and be ASCII.")
-    meant = provider + dot + nearest(name, PROVIDER_FIELDS) if dot else nearest(name, [*DECLARATIONS, *_PROVIDERS_KEYS])
+    meant = (
+        provider + dot + nearest(name, PROVIDER_FIELDS)
+        if dot
+        else nearest(name, [*DECLARATIONS, *KNOWN_PROVIDERS_KEYS])
+    )
     raise SettingsError(f"{where}: unknown setting `{key[:40]}`. Did you mean `{meant[:80]}`?")
 
 
@@ -183,12 +207,12 @@ def nearest(word: str, known: Collection[str], cutoff: float = 0) -> str:
     return "".join(get_close_matches(word[:40], known, n=1, cutoff=cutoff))
 
 
-def _without_foreign_keys(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _without_foreign_keys(entries: Iterable[Entry], is_quiet: bool) -> Iterator[Entry]:
     """The original ignores a key that it does not know, so its users' files have some. A likely slip still counts."""
     for entry in entries:
         if declaration_of(entry.name) or _MATTERS.search(entry.name) or nearest(entry.name, DECLARATIONS, cutoff=0.75):
             yield entry
-        else:
+        elif not is_quiet:
             log.warning("%s: `%s` is not a setting, so it is ignored.", entry.where, entry.name[:40])
 
 

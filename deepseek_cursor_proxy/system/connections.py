@@ -44,7 +44,7 @@ class Exchange:
             raise
         except (OSError, HTTPException, ValueError) as error:
             self._has_failed = True
-            message = f"The connection to {self._host} broke. Send the message again."
+            message = f"The connection to {self._host} broke before the answer had ended. Send the message again."
             raise UpstreamError(message, transient=not isinstance(error, TimeoutError)) from error
 
     def body(self, limit: int = MIB) -> bytes:

@@ -30,6 +30,17 @@ def path_folders() -> list[str]:
     return list(dict.fromkeys(filter(os.path.isabs, entries)))
 
 
+def renew_path() -> None:
+    """An installer on Windows adds its folder to PATH in the registry, which only new terminals read."""
+    if sys.platform == "win32":
+        import winreg
+
+        system = r"SYSTEM\CurrentControlSet\Control\Session Manager\Environment"
+        for root, name in ((winreg.HKEY_CURRENT_USER, "Environment"), (winreg.HKEY_LOCAL_MACHINE, system)):
+            with suppress(OSError), winreg.OpenKey(root, name) as key:
+                os.environ["PATH"] += os.pathsep + winreg.ExpandEnvironmentStrings(winreg.QueryValueEx(key, "Path")[0])
+
+
 def find_program(name: str, first: Iterable[str] = ()) -> str | None:
     """Look in the folders `first`, then on PATH, then beside the proxy's own zipapp or in its checkout.
 
@@ -55,6 +66,26 @@ def explain_missing(name: str, how_to_install: str) -> str:
             f" If you trust it, move it to a folder on PATH, or to {_OWN_FOLDER}."
         )
     return f"{name} is not installed, or not on PATH. {how_to_install}"
+
+
+def run(name: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run a short command to its end. A program that is missing has the status 127, as in a shell."""
+    program = find_program(name)
+    if not program:
+        return subprocess.CompletedProcess(name, 127, "", f"{name} is not on PATH")
+    return subprocess.run(
+        [program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
+    )
+
+
+def start_detached(command: Sequence[str], folder: Path) -> subprocess.Popen[bytes]:
+    """Start a program that outlives this one and its terminal."""
+    quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+        return subprocess.Popen(command, cwd=folder, creationflags=flags, **quiet)
+    else:
+        return subprocess.Popen(command, cwd=folder, start_new_session=True, **quiet)
 
 
 class Helper:
@@ -134,13 +165,24 @@ if sys.platform == "win32":
     _EXTENDED_LIMIT_INFORMATION = 9
     _KILL_ON_JOB_CLOSE = 0x2000
 
-    class _JobLimits(ctypes.Structure):
-        """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with a name only for the field that we set."""
+    class _BasicLimits(ctypes.Structure):
+        """JOBOBJECT_BASIC_LIMIT_INFORMATION. Its size differs between 32 and 64 bits, so every field is declared."""
 
         _fields_ = (
             ("time_limits", ctypes.c_int64 * 2),
             ("flags", wintypes.DWORD),
-            ("other_limits", ctypes.c_size_t * 5),
+            ("working_set_sizes", ctypes.c_size_t * 2),
+            ("active_process_limit", wintypes.DWORD),
+            ("affinity", ctypes.c_size_t),
+            ("priority_class", wintypes.DWORD),
+            ("scheduling_class", wintypes.DWORD),
+        )
+
+    class _JobLimits(ctypes.Structure):
+        """JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
+
+        _fields_ = (
+            ("basic", _BasicLimits),
             ("io_counters", ctypes.c_uint64 * 6),
             ("memory_limits", ctypes.c_size_t * 4),
         )
@@ -167,7 +209,7 @@ if sys.platform == "win32":
             self._job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
 
         def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[str]:
-            limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
+            limits = _JobLimits(_BasicLimits(flags=_KILL_ON_JOB_CLOSE))
             address, size = ctypes.byref(limits), ctypes.sizeof(limits)
             _checked(_kernel.SetInformationJobObject(self._job, _EXTENDED_LIMIT_INFORMATION, address, size))
             # It begins suspended, so that it cannot start a child before it is in the job.

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from ..errors import SetupError
 from .cancellation import wait_until
-from .processes import find_program
+from .processes import run
 
 NAME = "deepseek-cursor-proxy"
 
@@ -72,10 +72,12 @@ class Systemd:
         return self._succeeds("is-active", self._UNIT)
 
     def _succeeds(self, *arguments: str) -> bool:
-        return _run("systemctl", "--user", *arguments).returncode == 0
+        return run("systemctl", "--user", *arguments).returncode == 0
 
 
 def unit_text(command: Sequence[str]) -> str:
+    if re.search(r"""['"\\]""", command[0]):  # systemd refuses these in a program's path, but not in an argument.
+        command = ["/bin/sh", "-c", 'exec "$0" "$@"', *command]
     # systemd expands % in every word, and $ in every word but the program's path.
     words = [command[0], *(word.replace("$", "$$") for word in command[1:])]
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "%": "%%"})
@@ -102,7 +104,8 @@ WantedBy=default.target
 class Launchd:
     """A launchd agent, on macOS."""
 
-    def __init__(self, user_id: int) -> None:
+    def __init__(self, user_id: int, log: Path) -> None:
+        self._log = log
         self._path = Path.home() / "Library" / "LaunchAgents" / f"{NAME}.plist"
         self._domain = f"gui/{user_id}"
         self._job = f"{self._domain}/{NAME}"
@@ -116,6 +119,7 @@ class Launchd:
             "Label": NAME,
             "ProgramArguments": list(command),
             "RunAtLoad": True,
+            "StandardErrorPath": str(self._log),  # For a Python that cannot even run the script.
             "KeepAlive": {"SuccessfulExit": False},
             "ThrottleInterval": _RESTART_SECONDS,
             "ExitTimeOut": _STOP_SECONDS,
@@ -134,10 +138,10 @@ class Launchd:
         return self._path.exists()
 
     def is_running(self) -> bool:
-        return bool(re.search(r"\bpid = \d", _run("launchctl", "print", self._job).stdout))
+        return bool(re.search(r"\bpid = \d", run("launchctl", "print", self._job).stdout))
 
     def _unload(self) -> None:
-        _run("launchctl", "bootout", self._job)  # This fails if it was not loaded, which is as good.
+        run("launchctl", "bootout", self._job)  # This fails if it was not loaded, which is as good.
         wait_until(lambda: not self.is_running(), _STOP_SECONDS)
 
 
@@ -196,11 +200,11 @@ if sys.platform == "win32":
             return None
 
 
-def for_this_system(pid_file: Path) -> LoginService:
+def for_this_system(pid_file: Path, log: Path) -> LoginService:
     if sys.platform == "win32":
         return RunKey(pid_file)
     else:
-        return Launchd(os.getuid()) if sys.platform == "darwin" else Systemd()
+        return Launchd(os.getuid(), log) if sys.platform == "darwin" else Systemd()
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -209,16 +213,7 @@ def _write(path: Path, content: bytes) -> None:
     path.chmod(0o644)  # launchd refuses a file that the user's group may write.
 
 
-def _run(name: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-    program = find_program(name)
-    if not program:
-        return subprocess.CompletedProcess(name, 127, "", f"{name} is not on PATH")
-    return subprocess.run(
-        [program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
-    )
-
-
 def _require(*command: str) -> None:
-    done = _run(*command)
+    done = run(*command)
     if done.returncode:
         raise SetupError(f"`{' '.join(command)}` failed: {' '.join(done.stderr.split())}")

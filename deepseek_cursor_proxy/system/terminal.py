@@ -38,6 +38,22 @@ def say(*lines: str) -> None:
     _write(sys.stdout, "".join(f"{printable(shortened(line))}\n" for line in lines))
 
 
+def has_keyboard() -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        return False
+    # On Windows NUL claims to be a terminal too. Python reads it as a plain file, which it never does with a console.
+    return not (sys.platform == "win32" and isinstance(getattr(sys.stdin.buffer, "raw", None), io.FileIO))
+
+
+def ask_secret(question: str) -> str:
+    """What the user types, without showing it. It is "" if there is no keyboard."""
+    import getpass
+
+    with suppress(EOFError):
+        return getpass.getpass(question).strip() if has_keyboard() else ""
+    return ""
+
+
 def printable(text: str) -> str:
     """Escape what a terminal would obey or hide. Spaces of every width stay, such as U+3000 in a Chinese path."""
     if text.isprintable():

@@ -3,6 +3,7 @@
 A new kind of tunnel is one class with the methods of TunnelProgram.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -33,6 +34,8 @@ class TunnelProgram(Protocol):
 
     name: str
     how_to_install: str
+    trade_off: str  # For `setup`: what speaks for it and against it.
+    install_commands: Mapping[str, str]  # By `sys.platform`.
 
     def arguments(self, target: Target, fixed_url: str | None, failed_starts: int) -> list[str]:
         """`failed_starts` counts the earlier starts that never led to a working URL."""

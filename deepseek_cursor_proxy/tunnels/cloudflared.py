@@ -1,6 +1,7 @@
 """A Cloudflare quick tunnel: no account, and a new name at every start."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ..system.connections import ask_locally
@@ -14,6 +15,12 @@ class Cloudflared:
 
     name = "cloudflared"
     how_to_install = "Install it from https://github.com/cloudflare/cloudflared/releases."
+    trade_off = "needs no account, but its address changes at each start, and must then be entered in Cursor again"
+    install_commands: Mapping[str, str] = {
+        "darwin": "brew install cloudflared",
+        "win32": "winget install Cloudflare.cloudflared",
+        "linux": "add the package from https://pkg.cloudflare.com",
+    }
 
     def arguments(self, target: Target, fixed_url: str | None, failed_starts: int) -> list[str]:
         # Ingress rules in the user's own config file would win over --url, and could publish another service.

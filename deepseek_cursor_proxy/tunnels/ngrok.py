@@ -2,14 +2,17 @@
 
 import os
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
+from ..system import processes
 from ..system.connections import ask_locally
 from ..system.jsontext import as_text, member, members, parse_object
 from . import MAX_PROBLEM_CHARS, Report, Target
 
-_ADD_TOKEN = (
-    "Copy it from https://dashboard.ngrok.com/get-started/your-authtoken, and run `ngrok config add-authtoken TOKEN`."
-)
+AUTHTOKEN_PAGE = "https://dashboard.ngrok.com/get-started/your-authtoken"
+_ADD_TOKEN = f"Copy it from {AUTHTOKEN_PAGE}, and run `ngrok config add-authtoken TOKEN`."
 
 # Codes, whether a restart is useless, and the remedy. The wording of ngrok's own messages changes.
 _ERRORS = (
@@ -78,11 +81,32 @@ def _redacted(text: str) -> str:
     return " ".join((text.replace(token, "[redacted]") if token else text).split())[:MAX_PROBLEM_CHARS]
 
 
+def has_authtoken() -> bool:
+    """`ngrok config check` prints the path of ngrok's config file."""
+    with suppress(OSError):
+        path = re.search(r"(?m) at (.+?)\s*$", processes.run("ngrok", "config", "check").stdout)
+        if path and re.search(rb"(?m)^\s*authtoken:[ \t]*[\"']?\w", Path(path[1]).read_bytes()):
+            return True
+    return bool(os.environ.get("NGROK_AUTHTOKEN"))
+
+
+def add_authtoken(token: str) -> str:
+    """Returns ngrok's complaint, if it has one."""
+    done = processes.run("ngrok", "config", "add-authtoken", token)
+    return _redacted((done.stdout + done.stderr).replace(token, "[redacted]")) or "it failed" if done.returncode else ""
+
+
 class Ngrok:
     """The tunnel program `ngrok`."""
 
     name = "ngrok"
     how_to_install = "Install it from https://ngrok.com/download, or use --tunnel cloudflared, which needs no account."
+    trade_off = "needs a free account, and its address stays the same; the free plan carries 1 GB a month"
+    install_commands: Mapping[str, str] = {
+        "darwin": "brew install ngrok",
+        "win32": "winget install Ngrok.Ngrok",
+        "linux": "sudo snap install ngrok",
+    }
 
     def arguments(self, target: Target, fixed_url: str | None, failed_starts: int) -> list[str]:
         logging = ["--log", "stdout", "--log-format", "json", "--log-level", "info"]

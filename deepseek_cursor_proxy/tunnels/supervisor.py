@@ -23,6 +23,13 @@ PROGRAMS: dict[str, TunnelProgram] = {"ngrok": Ngrok(), "cloudflared": Cloudflar
 _SECRET_ENDINGS = ("_API_KEY", "_ACCESS_TOKEN", "_BEARER_TOKEN", "_EXTRA_HEADERS")
 
 
+def explain_missing(kind: str) -> str:
+    advice = f"{PROGRAMS[kind].how_to_install} `deepseek-cursor-proxy setup` helps with that."
+    if other := next((name for name in PROGRAMS if name != kind and processes.find_program(name)), None):
+        advice = f"{other} is: start with `--tunnel {other}`, or run `deepseek-cursor-proxy setup`."
+    return processes.explain_missing(kind, advice)
+
+
 class Waits(NamedTuple):
     """The supervisor's times, in seconds. Tests pass shorter ones."""
 
@@ -82,14 +89,14 @@ class Tunnel:
         program = self._program
         path = processes.find_program(program.name)
         if not path:
-            return self._give_up(processes.explain_missing(program.name, program.how_to_install))
+            return self._cannot_run(explain_missing(program.name))
         environment = {name: value for name, value in os.environ.items() if not name.endswith(_SECRET_ENDINGS)}
         self._report = Report()
         try:
             arguments = program.arguments(self._target, self._fixed_url, self._failed_starts)
             helper = processes.Helper([path, *arguments], environment, self._read_line)
         except OSError as error:
-            return self._give_up(f"Cannot run {path}: {error}. {program.how_to_install}")
+            return self._cannot_run(f"Cannot run {path}: {error}. {program.how_to_install}")
         with closing(helper):
             if not self._watch(helper):
                 self._failed_starts += 1
@@ -144,6 +151,13 @@ class Tunnel:
 
     def _note_problem(self, state: str, what_happened: str) -> None:
         self._note_no_url(state, f"{self._program.name} {what_happened} {self._report.problem}".strip())
+
+    def _cannot_run(self, problem: str) -> None:
+        """A program that has worked is more likely being upgraded than gone."""
+        if self._announced_url:
+            self._note_no_url("restarting", f"{problem} The proxy keeps looking for it.")
+        else:
+            self._give_up(problem)
 
     def _give_up(self, problem: str) -> None:
         self._note_no_url("failed", f"{problem} Then restart the proxy; until then it serves locally.")

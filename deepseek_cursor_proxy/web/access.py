@@ -43,6 +43,10 @@ def reset(store: Path) -> None:
         beside(store, name).unlink(missing_ok=True)
 
 
+def stored_token(store: Path) -> str:
+    return _read(beside(store, "token"))
+
+
 def _digest(key: str) -> str:
     return hashlib.sha256(b"access:" + utf8(key)).hexdigest()
 

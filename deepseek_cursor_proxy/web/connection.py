@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.client import responses
 
-from ..errors import ClientLeft, ProxyError
+from ..errors import ClientLeft, ProxyError, config_command
 from ..limits import Limits
 from ..system.cancellation import Cancellation, CheckedSocket, is_ready
 
@@ -155,7 +155,8 @@ class ClientConnection:
         except (ClientLeft, OSError):
             cancellation.cancel(ClientLeft())
         if now - cancellation.progress_at > self._stall_seconds:
-            message = f"The model stalled for {self._stall_seconds:g} s. Try again, or raise request_timeout."
+            advice = config_command("request_timeout", "SECONDS")
+            message = f"The model stalled for {self._stall_seconds:g} s. Try again, or allow more with {advice}."
             cancellation.cancel(ProxyError(504, "upstream_timeout", message))
 
     def _write(self, events: bytes, is_last: bool = False) -> None:

@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import time
+from contextlib import closing
 from datetime import datetime
 
 from playwright.sync_api import expect, sync_playwright
@@ -36,8 +38,8 @@ class PageTest(ConformanceTest):
         cls.browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         cls.addClassCleanup(cls.browser.close)
 
-    def open(self, proxy, width=1040, height=600):
-        """The page, reached by the first address that the proxy prints. It may have no script errors."""
+    def open(self, proxy, width=1040, height=600, unfolded=("activity", "today", "by-day", "causes")):
+        """The page in a fresh browser, by the first address that the proxy prints. It may have no script errors."""
         viewport = {"width": width, "height": height}
         self.page = page = self.browser.new_page(permissions=["clipboard-read", "clipboard-write"], viewport=viewport)
         self.origin, self.loaded, self.messages, errors = f"http://127.0.0.1:{proxy.port}/", [], [], []
@@ -48,6 +50,8 @@ class PageTest(ConformanceTest):
         page.on("console", lambda message: self.messages.append(message.text))
         page.goto(self.origin)
         expect(page.locator("#setup")).to_be_visible()
+        for id in unfolded:
+            page.locator(f"#{id}").evaluate("part => part.open = true")
         return page
 
     def sees(self, selector, text):
@@ -88,8 +92,9 @@ class PageTest(ConformanceTest):
 
 class FirstRun(PageTest):
     def test_it_shows_the_three_things_that_cursor_needs_and_when_cursor_has_arrived(self):
-        proxy = self.launch_with_tunnel("plain")
+        proxy = self.launch_with_tunnel("plain", "--daily-budget-usd", "5")
         page = self.open(proxy)
+        self.sees("#left", "Budget left today\n\n$5.00")
         for words in ("Settings > Models", "deepseek-v4-pro", "Your DeepSeek API key", "Override OpenAI Base URL"):
             self.sees("#setup", words)
         self.sees("#base-url", "https://run0.ngrok-free.dev/v1")
@@ -151,16 +156,16 @@ class Dashboard(PageTest):
         self.sees("#requests", "6")  # Without a reload.
         self.sees("#hit-rate", "40.7%")
         self.sees("#tunnel", "The ngrok tunnel is open.")
-        self.sees("#budget", "of the $5.00 budget")
+        self.sees("#left", "of $5.00 is used")
         self.sees("#losses", "The system text changed")
         self.sees("#recent", "Lost the cache for 306,176 tokens")
-        expect(page.locator("#chats tbody tr")).to_contain_text(["deepseek-v4-pro", "deepseek-flash"])
+        expect(page.locator(".chat")).to_contain_text(["deepseek-v4-pro", "deepseek-flash"])
 
         backgrounds = set()
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-            self.shoot(scheme)
+            self.shoot(f"unfolded-{scheme}")
         self.assertEqual(len(backgrounds), 2)
         self.assertNotRegex(page.content(), f"private prompt|{KEY}")
         self.assertEqual([url for url in self.loaded if not url.startswith(self.origin)], [])
@@ -236,14 +241,104 @@ class Dashboard(PageTest):
         self.sees("#recent", date)
 
 
+class TwoWeeks(PageTest):
+    """Fourteen days of chats on three providers."""
+
+    TASKS = (
+        ("shop", "Move the checkout to the new payment API", "deepseek-v4-pro"),
+        ("shop", "Why does the cart test fail only on CI?", "kimi/kimi-k3"),
+        ("blog", "Add a feed of the newest posts", "deepseek-flash"),
+        ("后台", "把订单列表改成分页加载", "openrouter/deepseek/deepseek-v4-pro"),
+        ("blog", "Make <b>bold</b> text stay text in comments", "deepseek-flash"),
+    )
+
+    def setUp(self):
+        super().setUp()
+        self.deepseek.rules, self.deepseek.balance = lambda raw: None, "48.20"
+        added = "".join(
+            f"{name}.base_url: {self.deepseek.url}\n{name}.api_key: sk-x\n" for name in ("kimi", "openrouter")
+        )
+        self.config.parent.mkdir()
+        self.config.write_text(f"{added}api_key: {KEY}\nprovider: deepseek\nchat_titles: true\ndaily_budget_usd: 5\n")
+        self.running = self.launch_with_tunnel("plain")
+        token = self.running.wait_for(r"dcp-\w+")[0]
+        for age in range(13, -1, -1):
+            for number, (folder, words, model) in enumerate(self.TASKS if not age else self.TASKS[age % 4 :][:2]):
+                history, size = (
+                    [system(), user(f"<user_info>\nWorkspace Path: /code/{folder}\n</user_info>"), user(words)],
+                    0,
+                )
+                for step in range(3):
+                    hit, size = 0 if step == 2 and number < 2 else size, size + 128 * (400 - 70 * number + 9 * age)
+                    cost = {"cost": (size - hit) / 1e6} if "openrouter" in model else {}
+                    self.deepseek.will(Say(calls=[call()], usage=usage(hit, size - hit, 1400) | cost))
+                    history[0] = system("Plan." if (step, number) == (2, 0) else f"Agent {age}.")
+                    headers = CURSOR | OUTSIDE | {"Host": "run0.ngrok-free.dev"}
+                    answer = self.running.chat(
+                        *history, key=token, headers=headers, model=model + ":max" * ((step, number) == (2, 1))
+                    )
+                    history += [answer.turn, result(answer.calls[0])]
+            eventually(lambda: not self.running.get("/status.json").json["running"])
+            for table in ("usage", "chats", "cache_losses", "chat_losses"):
+                self.sql(f"UPDATE {table} SET day = ? WHERE day = ?", days_ago(age), days_ago(0))
+            self.sql(
+                "UPDATE chats SET started_at = started_at - ?1, last_at = last_at - ?1 WHERE day = ?2",
+                age * 86400,
+                days_ago(age),
+            )
+
+    def test_what_matters_fits_one_screen_and_the_rest_opens_by_keyboard(self):
+        page = self.open(self.running, height=720, unfolded=())
+        self.sees("#state", "Ready")
+        self.sees("#left", "48.20 USD")
+        self.sees("#chats", "Make <b>bold</b> text stay text")
+        self.assertEqual(page.evaluate("document.documentElement.scrollHeight"), 720)
+
+        for _ in range(3):  # The guide, the period, and the first chat.
+            page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        for words in (
+            "Why does the cart test",
+            "kimi/kimi-k3",
+            "high, max",
+            "Kimi",
+            "for 1 lost cache: the effort changed",
+        ):
+            self.sees(".chat[open]", words)
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme)
+            self.shoot(scheme)
+        self.sql("UPDATE chats SET cost_usd = cost_usd + 0.5 WHERE model = 'deepseek-v4-pro' AND day = ?", days_ago(0))
+        self.sees(".chat >> nth=0", "Move the checkout")
+        expect(page.locator(".chat[open] summary")).to_be_focused()  # It has moved, and is still open.
+
+        page.get_by_label("Last 14 days").press("Space")
+        self.sees("#chat-count", "The 8 most expensive of 31 chats.")
+        page.locator("#more").press("Enter")
+        expect(page.locator(".chat")).to_have_count(31)
+        self.sees("#chart-total", page.inner_text("#all-days").rpartition(" ")[2])
+
+    def test_at_360_px_nothing_overflows_and_no_cost_is_broken(self):
+        page = self.open(self.running, width=360, unfolded=())
+        page.locator(".chat summary").first.click()
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme)
+            self.shoot(f"360-{scheme}")
+        page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
+        lines = "node => { const range = new Range(); range.selectNodeContents(node); return range.getClientRects().length }"
+        costs = page.locator(".figure, .cost, td[data-label$=ost]")
+        self.assertEqual(set(costs.evaluate_all(f"all => all.map({lines})")), {1})
+        self.assertEqual(page.evaluate("document.documentElement.scrollWidth"), 360)
+
+
 class Accessibility(PageTest):
     def test_the_keyboard_copies_the_base_url_and_changes_the_period(self):
         proxy = self.launch()
         page = self.open(proxy)
         proxy.chat()
-        self.sees("#chats", "deepseek-v4-pro")
+        self.sees("#chat-count", "1 chat.")
         self.sql("UPDATE chats SET day = ?", days_ago(3))
-        self.sees("#chats", "No chat has used any tokens")
+        self.sees("#chat-count", "No chat has used any tokens")
         for _ in range(4):  # The guide's heading, the two models, and the Base URL.
             page.keyboard.press("Tab")
         proxy.chat(model="deepseek-flash")
@@ -253,7 +348,7 @@ class Accessibility(PageTest):
         self.assertEqual(page.evaluate("navigator.clipboard.readText()"), f"{self.origin}v1")
         page.keyboard.press("Tab")
         page.keyboard.press("ArrowRight")
-        self.sees("#chats", "deepseek-v4-pro")
+        self.sees("#chat-count", "2 chats.")
 
     def test_a_screen_reader_hears_each_date_before_its_amount(self):
         proxy = self.launch()
@@ -267,7 +362,7 @@ class Accessibility(PageTest):
         self.sees("#requests", "6")
         page.emulate_media(forced_colors="active")
         colour = "node => getComputedStyle(node).backgroundColor"
-        for bar in ("#chart li:last-child .bar", "#budget .bar"):
+        for bar in ("#chart li:last-child .bar", "#left .bar"):
             self.assertEqual(page.locator(bar).evaluate(colour), "rgb(0, 0, 0)")
         self.assertEqual(page.locator("body").evaluate(colour), "rgb(255, 255, 255)")
         self.shoot("forced-colours")
@@ -286,6 +381,7 @@ class TrueState(PageTest):
         self.end_tunnel_program()
         self.sees("#base-url", "https://run1.ngrok-free.dev/v1")
         expect(page.locator("#notices")).to_be_hidden()
+        proxy.chat(headers=CURSOR | OUTSIDE | {"Host": "run1.ngrok-free.dev"})
 
         (self.home / "cut-1").touch()
         self.sees("#state", "No public URL")
@@ -295,12 +391,61 @@ class TrueState(PageTest):
 
         self.end_tunnel_program()
         self.sees("#state", "The Base URL has changed")
-        page.reload()
+        self.open(proxy)
         self.sees("#notices", "The Base URL has changed")
         self.sees("#base-url", "https://run2.ngrok-free.dev/v1")
         self.shoot("tunnel-changed", full_page=False)
-        proxy.chat(headers=CURSOR | OUTSIDE)
+        proxy.chat(headers=CURSOR | OUTSIDE | {"Host": "run2.ngrok-free.dev"})
         self.sees("#state", "Ready")
+        self.open(proxy)
+        self.sees("#state", "Ready")
+
+    def test_each_failure_is_a_notice_in_view_with_its_links(self):
+        proxy = self.launch()
+        self.work_for_a_day(proxy)
+        for status, words, title, link in (
+            (401, "No.", "refuses the API key", "https://platform.deepseek.com/api_keys"),
+            (402, "<b>See</b> https://evil.example", "account is empty", "https://platform.deepseek.com/top_up"),
+            (404, "No.", "Nothing is served at", None),
+            (429, "Weekly limit reached", "plan is used up", None),
+            (400, "Unknown model", "does not serve that model", None),
+            (503, "Busy.", "is failing", None),
+        ):
+            with self.subTest(status):
+                self.deepseek.will(refuse(status, words, {"Retry-After": "60"}))
+                proxy.chat()
+                page = self.open(proxy, width=360, unfolded=())
+                self.sees("#state", title)
+                self.sees("#notices", words)
+                expect(page.locator("#notices")).to_be_in_viewport(ratio=1)
+                self.assertEqual(
+                    page.locator("#notices a").evaluate_all("all => all.map(a => a.href)"), [link] * bool(link)
+                )
+                self.shoot(f"failure-{status}", full_page=False)
+                page.close()
+
+    def test_a_wrong_base_url_a_refused_key_and_a_wrong_config_file_are_notices(self):
+        proxy = self.launch(PROXY_API_KEY=KEY)
+        for act, title in (
+            (lambda: proxy.post({}, "/v1/v1/chat/completions", headers=OUTSIDE), "wrong Base URL"),
+            (lambda: proxy.chat(headers=OUTSIDE), "API key was refused"),
+            (lambda: self.config.write_text("prot: 1"), "settings does not apply"),
+        ):
+            act()
+            self.open(proxy)
+            self.sees("#state", title)
+
+    def test_a_balance_that_runs_out_and_a_store_that_cannot_be_written_are_notices(self):
+        proxy = self.launch("--provider", "deepseek", PROXY_API_KEY=KEY)
+        add_day(self, days_ago(0), 4)
+        self.open(proxy)
+        self.sees("#state", "The DeepSeek balance is running out")
+        self.sees("#notices a", "top_up")
+        with closing(sqlite3.connect(self.store, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            proxy.chat()
+            self.open(proxy)
+            self.sees("#notices", "The store cannot be written")
 
     def test_a_suspended_or_stopped_proxy_is_named_in_view(self):
         proxy = self.launch_with_tunnel("plain")
@@ -333,7 +478,7 @@ class TrueState(PageTest):
         page = self.open(proxy)
         self.sql("ALTER TABLE usage RENAME TO away")
         self.sees("#state", "The store cannot be read")
-        expect(page.locator("#totals")).to_be_hidden()
+        expect(page.locator("#by-day")).to_be_hidden()
         self.shoot("no-store")
         self.sql("ALTER TABLE away RENAME TO usage")
-        expect(page.locator("#totals")).to_be_visible()
+        expect(page.locator("#by-day")).to_be_visible()

@@ -170,6 +170,8 @@ class FakeDeepSeek(loopback.Server):
         self.headers = []
         self.bad_keys = {"", "sk-wrong-key"}
         self.has_money = True
+        self.models = MODELS
+        self.balance, self.balance_questions = "7.50", 0
         super().__init__(tls=tls)
 
     def will(self, *actions):
@@ -189,9 +191,10 @@ class FakeDeepSeek(loopback.Server):
         if key in self.bad_keys:
             return handler.reply(401, error(f"Authentication Fails, Your api key: ****{key[-4:]} is invalid"))
         if handler.path.endswith("/models"):
-            return handler.reply(200, {"data": [{"id": name} for name in MODELS]})
+            return handler.reply(200, {"data": [{"id": name} for name in self.models]})
         if handler.path == "/user/balance":
-            amount = {"currency": "USD", "total_balance": "7.50" if self.has_money else "0.00"}
+            self.balance_questions += 1
+            amount = {"currency": "USD", "total_balance": self.balance if self.has_money else "0.00"}
             return handler.reply(200, {"is_available": self.has_money, "balance_infos": [amount]})
         request = json.loads(raw)
         self.requests.append(request)

@@ -145,6 +145,7 @@ class ProxyTest(unittest.TestCase):
         self.addCleanup(folder.cleanup)
         self.home = Path(folder.name).resolve()
         self.store = self.home / ".deepseek-cursor-proxy" / "reasoning_content.sqlite3"
+        self.config = self.store.with_name("config.yaml")
         self.deepseek = self.make_deepseek()
         self.addCleanup(self.deepseek.close)
         self._log = _Lines()
@@ -235,13 +236,13 @@ class ProxyTest(unittest.TestCase):
         self.addCleanup(running.stop)
         return running
 
-    def run_command(self, *arguments, **variables):
+    def run_command(self, *arguments, typed="", **variables):
         """The exit status and the output of a command that ends by itself."""
         done = subprocess.run(
             [*self.command, *arguments],
             cwd=self.home,
             env=self.environment(**variables),
-            stdin=subprocess.DEVNULL,
+            **({"input": typed} if typed else {"stdin": subprocess.DEVNULL}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding=OUTPUT_ENCODING,

@@ -69,7 +69,7 @@ class Server(ThreadingHTTPServer):
         self.port = self.server_address[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.accepted = 0
-        self._open = set()
+        self.connections = set()
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
     def server_bind(self):
@@ -77,11 +77,11 @@ class Server(ThreadingHTTPServer):
 
     def process_request(self, request, address):
         self.accepted += 1
-        self._open.add(request)
+        self.connections.add(request)
         super().process_request(request, address)
 
     def shutdown_request(self, request):
-        self._open.discard(request)
+        self.connections.discard(request)
         super().shutdown_request(request)
 
     def handle_error(self, *args):
@@ -89,7 +89,7 @@ class Server(ThreadingHTTPServer):
             super().handle_error(*args)
 
     def drop_connections(self):
-        for sock in list(self._open):
+        for sock in list(self.connections):
             with suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
 

@@ -85,7 +85,19 @@ def cloudflared(behaviour, arguments, number, cut):
         print(f"2026-01-01T00:00:00Z {line}", file=sys.stderr, flush=True)
 
 
+def ngrok_config(path, action, token=""):
+    if action == "add-authtoken":
+        path.write_text(f'version: "3"\nagent:\n    authtoken: {token}\n')
+    elif not path.exists():
+        sys.exit(f"ERROR:  stat {path}: no such file or directory")
+    print(
+        f"Valid configuration file at {path}" if action == "check" else f"Authtoken saved to configuration file: {path}"
+    )
+
+
 def main(kind, folder, plan, *arguments):
+    if arguments[0] == "config":
+        return ngrok_config(Path(folder, "ngrok.yml"), *arguments[1:])
     starts = Path(folder, "starts.jsonl")
     number = len(starts.read_text().splitlines()) if starts.exists() else 0
     with starts.open("a") as file:

@@ -169,7 +169,12 @@ def _exchange(attempt: Attempt, cancellation: Cancellation) -> Deltas:
         raise
     except ProxyError as error:
         if not (reader and reader.finish):  # After its finish, an answer is whole.
-            attempt.usage = error.usage if isinstance(error, UpstreamError) else None
+            if isinstance(error, UpstreamError):
+                attempt.usage = error.usage
+                if error.__cause__:  # The network's failures name only an address.
+                    error.message = (
+                        f"{route.title} did not finish {plan.model}'s answer. {error}" if reader else error.message
+                    )
             raise
     assert reader
     yield from reader.ending()

@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from ... import providers
 from ...clients.dialects import optional
 from ...clients.request import read_cursor_params, read_json_body
 from ...errors import BadRequest, ProxyError, SetupError, UpstreamError
@@ -25,7 +24,7 @@ from ...messages import (
 )
 from ...names import read_model_name
 from ...reasoning.store import Notebook
-from ...routes import Route, Routes
+from ...routes import Routes, routes_of
 from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject, as_text, members
@@ -54,7 +53,7 @@ class CursorBackend:
                 "The Cursor backend needs a key. Make one at https://cursor.com/dashboard, and set CURSOR_API_KEY in"
                 " the environment or in ./.env."
             )
-        self.routes: Routes = {"": Route("", providers.CURSOR, settings.main)}
+        self.routes: Routes = routes_of(settings)
         self._settings = settings
         self._api_key = settings.cursor_api_key
         self._default_model = read_model_name(settings.model, settings.model_aliases)

@@ -9,9 +9,10 @@ const count = (number) => number.toLocaleString("en-US");
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const dollars = (amount) => "$" + amount.toFixed(amount === 0 || amount >= 0.1 ? 2 : 4);
 const share = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)}%` : "–");
-const sum = (rows, figure) => rows.reduce((total, row) => total + row[figure], 0);
+const sum = (rows, figure) => rows.reduce((total, row) => total + (row[figure] ?? 0), 0);
 const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 const dayName = (date) => date.toLocaleDateString("en-US", { month: "short", day: "numeric" });
+const totalOf = (rows) => Object.fromEntries(["cost_usd", "unpriced", "estimated"].map((name) => [name, sum(rows, name)]));
 const costOf = (row) => (row.unpriced && !row.cost_usd ? "no price" : (row.estimated ? "~" : "") + dollars(row.cost_usd));
 
 /** A time of day, with its date unless that is today's. */
@@ -29,8 +30,8 @@ function element(tag, className, ...children) {
 }
 
 /** Leaves equal content alone, because a redraw would clear the user's selection and focus. */
-function fill(id, ...children) {
-  const [target, fresh] = [byId(id), element("div", "", ...children)];
+function fill(place, ...children) {
+  const [target, fresh] = [typeof place === "string" ? byId(place) : place, element("div", "", ...children)];
   if (target.drawn !== fresh.innerHTML) {
     target.drawn = fresh.innerHTML;
     target.replaceChildren(...fresh.childNodes);
@@ -38,7 +39,7 @@ function fill(id, ...children) {
 }
 
 function say(id, tone, text) {
-  fill(id, text);
+  fill(id, ...prose(text));
   byId(id).className = tone;
 }
 
@@ -77,80 +78,31 @@ function copyable(text) {
   return element("div", "copyable", code, button);
 }
 
-// The public URL that this browser last saw, and when it replaced another. It outlives a restart of the proxy.
-const publicUrl = { url: "", changedAt: 0 };
-
-function keepUrl(changes) {
-  Object.assign(publicUrl, changes);
-  try {
-    localStorage.publicUrl = JSON.stringify(publicUrl);
-  } catch {} // A browser may forbid storage. A change is then noticed only while the page stays open.
-}
-
-function followUrl(state) {
-  if (state.tunnel.state === "open" && state.base_url !== publicUrl.url) {
-    keepUrl({ url: state.base_url, changedAt: publicUrl.url ? Date.now() / 1000 : 0 });
-    if (publicUrl.changedAt) byId("setup").open = true;
-  }
-  if (publicUrl.changedAt && lastFromCursor(state)?.started_at > publicUrl.changedAt) keepUrl({ changedAt: 0 });
-}
-
 const lastFromCursor = (state) => state.running.find((one) => one.client === "Cursor") ?? state.last_from_cursor;
 const hasFailed = (request) => request.ending === "failed" || request.ending === "refused";
+const hasNewUrl = (state) => state.notices.some((notice) => notice.kind === "new_url");
 
-/** What needs the user's attention, worst first, as [tone, a few words for the header, what to do, a button]. */
-function problems(state, silence) {
-  if (silence) return [["bad", "The proxy does not answer", silence]];
-  const { tunnel, budget } = state;
-  const used = budget.limit_usd && state.spent_today_usd / budget.limit_usd;
-  const spent = used ? `Today has cost ${dollars(state.spent_today_usd)} of ${dollars(budget.limit_usd)}.` : "";
-  const unpriced = (state.usage ?? []).filter((row) => row.day === state.today && row.unpriced);
-  const done = element("button", "", "Done");
-  done.addEventListener("click", () => {
-    keepUrl({ changedAt: 0 });
-    show();
+/** Text in which commands are code, and only the addresses that the proxy vouches for are links. */
+function prose(text, links = []) {
+  return text.split(/(`[^`]+`|https:\/\/[\w./-]*[\w/])/).map((piece, index) => {
+    if (links.includes(piece)) return Object.assign(element("a", "", piece), { href: piece, target: "_blank", rel: "noreferrer" });
+    return index % 2 && piece[0] === "`" ? element("code", "", piece.slice(1, -1)) : piece;
   });
-  return [
-    state.is_stopping && ["bad", "The proxy is stopping", "It takes no new requests."],
-    state.health.status !== "ok" && ["bad", "Cursor's bridge is down",
-      "The proxy keeps trying to start it again. The proxy's log has the cause."],
-    state.store_problem && ["bad", "The store cannot be read",
-      `${sentence(state.store_problem)}. Until it can, chats may fail and no totals are shown.`],
-    used >= 1 && ["bad", "The daily budget is used up",
-      `${spent} New requests are refused until midnight. To go on, raise daily_budget_usd and restart the proxy.`],
-    tunnel.problem && ["bad", "No public URL", tunnel.problem],
-    tunnel.state === "starting" && !tunnel.problem && ["warn", "The tunnel is starting",
-      "The Base URL appears below when it is open."],
-    tunnel.state === "open" && publicUrl.changedAt && ["warn", "The Base URL has changed",
-      "Cursor cannot reach the proxy until you enter the new one, which is below.", done],
-    used >= budget.warning_share && used < 1 && ["warn", `${Math.floor(100 * used)}% of the daily budget is used`,
-      `${spent} From 100% on, new requests are refused.`],
-    budget.limit_usd && unpriced.length && ["warn", "The budget does not count all requests",
-      `There is no price for ${unpriced.map((row) => row.model).join(", ")}. Add one with prices_path.`],
-    state.unwritten && ["warn", "The store cannot be written",
-      `The totals leave out ${plural(state.unwritten, "request")} until it can. The proxy's log has the cause.`],
-  ].filter(Boolean);
 }
 
-function activity({ running, recent }) {
-  const last = recent.find((one) => one.is_chat);
-  if (running.length) return ["busy", `${plural(running.length, "answer")} in progress`];
-  if (!last) return ["busy", "Waiting for the first request"];
-  return hasFailed(last) ? ["warn", `The last request failed (${last.status})`] : ["good", "Ready"];
-}
-
+/** The proxy decides its state. Only its silence is for the page to see. */
 function showState(state, silence) {
-  const found = problems(state, silence);
-  fill("notices", ...found.map(([tone, title, advice, ...button]) =>
-    element("div", `notice ${tone}`, element("p", "", element("b", "", `${title}. `), element("span", "", advice)), ...button)));
-  const [tone, words] = found[0] ?? activity(state);
+  const notices = silence ? [{ tone: "bad", title: "The proxy does not answer", advice: silence }] : state.notices;
+  fill("notices", ...notices.map(({ tone, title, advice, links }) =>
+    element("p", `notice ${tone}`, element("b", "", `${title}. `), element("span", "", ...prose(advice, links)))));
+  const { tone, words } = silence ? { tone: "bad", words: notices[0].title } : state.state;
   say("state", tone, words);
   document.title = `${words} – deepseek-cursor-proxy`;
   document.body.classList.toggle("is-stale", Boolean(silence));
 }
 
 function contact(state) {
-  if (state.backend === "cursor") return ["quiet", ""];
+  if (!state.is_for_cursor) return ["quiet", ""];
   const last = lastFromCursor(state);
   if (last) {
     const reached = `Cursor last reached the proxy at ${when(last.started_at)}`;
@@ -159,7 +111,8 @@ function contact(state) {
   // A request that is refused before its body is read may come from Cursor without saying so.
   const outside = state.recent.find((one) => one.is_chat && !one.is_local);
   if (outside?.ending === "refused") return ["warn", `A request from outside was refused at ${when(outside.started_at)}. See below.`];
-  return ["quiet", "Cursor has not reached the proxy since it started."];
+  if (state.cursor_arrived_at) return ["quiet", `Cursor last reached the proxy at ${when(state.cursor_arrived_at, "short")}.`];
+  return ["quiet", "Cursor has not reached the proxy yet."];
 }
 
 function tunnelWords(state, silence) {
@@ -170,57 +123,67 @@ function tunnelWords(state, silence) {
     const why = `The ${kind} tunnel is ${phase === "starting" ? "starting" : "down"}, so there is no Base URL for Cursor now.`;
     return ["warn", `${why} Programs on this machine can use ${state.local_url}.`];
   }
-  if (state.backend === "cursor") return ["quiet", "The proxy runs no tunnel."];
-  const advice = "Cursor refuses a local address: start with --tunnel ngrok or --tunnel cloudflared, or enter your own tunnel's URL.";
+  if (!state.is_for_cursor) return ["quiet", "The proxy runs no tunnel."];
+  const advice = "Cursor refuses a local address: run `deepseek-cursor-proxy setup`, or enter your own tunnel's URL.";
   return ["quiet", `The proxy runs no tunnel, so this address is for programs on this machine. ${advice}`];
 }
 
 function showSetup(state, silence) {
-  const isForCursor = state.backend === "deepseek";
+  const isForCursor = state.is_for_cursor;
   const labels = isForCursor
-    ? ["Set up Cursor", "In Cursor, open Settings > Models and enter these. Then pick the model in a chat.",
-      "Add a custom model", "OpenAI API Key", "Override OpenAI Base URL",
-      "To choose an effort, add :low, :high, :max or :nothink to the name."]
-    : ["Set up your client", "Enter these in any client that speaks OpenAI's chat API.", "Model", "API key", "Base URL",
-      `Any other model from ${state.local_url}/models works too.`];
-  ["setup-title", "setup-where", "model-label", "key-label", "url-label", "model-note"].forEach((id, index) => fill(id, labels[index]));
+    ? ["Set up Cursor", "In Cursor, open Settings > Models and its API Keys section, enter these, and switch both fields on. Then pick the model in a chat.",
+      "Add a custom model", "OpenAI API Key", "Override OpenAI Base URL"]
+    : ["Set up your client", "Enter these in any client that speaks OpenAI's chat API.", "Model", "API key", "Base URL"];
+  ["setup-title", "setup-where", "model-label", "key-label", "url-label"].forEach((id, index) => fill(id, labels[index]));
+  fill("model-note", `${sentence(state.model_hint)}.`);
   fill("models", ...state.models.map(copyable));
-  fill("api-key", state.api_key);
+  fill("api-key", ...prose(sentence(state.api_key)));
   fill("base-url", state.base_url && !silence ? copyable(state.base_url) : "");
   say("tunnel", ...tunnelWords(state, silence));
   say("contact", ...contact(state));
-  if (byId("setup").hidden) { // On the first draw the guide is open, unless the set-up is known to work.
-    const isRecentAnswer = (one) => one.ending === "answered" && one.started_at > Date.now() / 1000 - 900;
-    byId("setup").hidden = false;
-    byId("setup").open = Boolean(publicUrl.changedAt) || !state.recent.some(isRecentAnswer);
-  }
+  const isFirstDraw = byId("setup").hidden; // Then the guide is open, unless the set-up is known to work.
+  const isKnownToWork = state.cursor_arrived_at ? !hasFailed(lastFromCursor(state) ?? {})
+    : state.recent.some((one) => one.ending === "answered");
+  if (isFirstDraw) Object.assign(byId("setup"), { hidden: false, open: !isKnownToWork });
+  if (hasNewUrl(state) && !hadNewUrl) byId("setup").open = true;
+  hadNewUrl = hasNewUrl(state);
 }
 
 function costNote(state, rows) {
   const [estimated, unpriced] = [sum(rows, "estimated"), sum(rows, "unpriced")];
-  const prices = `prices of ${state.prices_as_of}`;
   return [
-    state.provider === "DeepSeek" ? `Estimated from ${prices}.`
-    : state.prices_as_of ? `From ${state.provider}'s figures, or your ${prices}.` : `Only what ${state.provider} reports.`,
+    `As providers report it, or at prices of ${state.prices_as_of}.`,
     estimated && `~ marks ${plural(estimated, "request")} with estimated tokens.`,
     unpriced && `${plural(unpriced, "request")} without a price.`,
   ].filter(Boolean).join(" ");
 }
 
+/** The budget and the balances are shown before the first request too. */
+function showWhatIsLeft(state) {
+  const { limit_usd: limit, warning_share: warningShare } = state.budget;
+  const card = (title, figure, ...rest) => element("section", "card", element("h2", "", title), element("p", "figure", figure), ...rest);
+  const cards = state.balances.map(({ provider, amount, days_left: days, read_at: at }) => {
+    const lasts = days === null ? "" : days < 1 ? "Less than a day at this pace. " : `About ${plural(Math.round(days), "day")} at this pace. `;
+    return card(`Balance at ${provider}`, amount, element("p", "quiet", `${lasts}As of ${when(at, "short")}.`));
+  });
+  if (limit && !state.store_problem) {
+    const used = state.spent_today_usd / limit;
+    const track = element("div", `track ${used >= 1 ? "bad" : used >= warningShare ? "warn" : ""}`, element("div", "bar"));
+    track.style.setProperty("--share", Math.min(used, 1));
+    cards.unshift(card("Budget left today", dollars(Math.max(limit - state.spent_today_usd, 0)), track,
+      element("p", "quiet", `${Math.floor(100 * used)}% of ${dollars(limit)} is used.`)));
+  }
+  fill("left", ...cards);
+}
+
 function showToday(state) {
   const rows = state.usage.filter((row) => row.day === state.today);
   const total = (figure) => sum(rows, figure);
-  fill("cost", costOf({ cost_usd: total("cost_usd"), unpriced: total("unpriced"), estimated: total("estimated") }));
+  fill("cost", costOf(totalOf(rows)));
   fill("cost-note", costNote(state, rows));
 
-  const { limit_usd: limit, warning_share: warningShare } = state.budget;
-  const used = limit && state.spent_today_usd / limit;
-  Object.assign(byId("budget"), { hidden: !limit, className: used >= 1 ? "bad" : used >= warningShare ? "warn" : "" });
-  byId("budget").style.setProperty("--share", Math.min(used, 1));
-  byId("budget").lastChild.textContent = `${Math.floor(100 * used)}% of the ${dollars(limit)} budget.`;
-
   const losses = state.periods.today.cache_losses;
-  fill("lost", costOf({ cost_usd: sum(losses, "cost_usd"), unpriced: sum(losses, "unpriced") }));
+  fill("lost", costOf(totalOf(losses)));
   fill("lost-note", losses.length
     ? `${count(sum(losses, "tokens"))} tokens were paid for again, in ${plural(sum(losses, "requests"), "request")}.`
     : "No chat is known to have paid for its history twice.");
@@ -230,7 +193,7 @@ function showToday(state) {
   fill("tokens", `${count(input)} tokens in, and ${count(total("output_tokens"))} out.`);
 
   const refused = total("refused") ? ` (${count(total("refused"))} refused by the proxy)` : "";
-  fill("requests", count(total("requests")));
+  fill("requests", plural(total("requests"), "request"));
   fill("endings", `${count(total("failed"))} failed${refused}, ${count(total("stopped"))} stopped.`);
   fill("turns", `${plural(total("restored"), "turn")} restored, ${count(total("missing"))} missing.`);
 }
@@ -246,6 +209,7 @@ function showChart(state) {
   const highest = Math.max(...days.map(({ value }) => value)) || 1;
   byId("by-day").hidden = days.every(({ value, unpriced }) => !value && !unpriced);
   fill("chart-title", hasCosts ? "Cost by day" : "Requests by day");
+  fill("chart-total", `${hasCosts ? costOf(totalOf(state.usage)) : count(sum(state.usage, "requests"))} in ${state.chart_days} days`);
   fill("chart", ...days.map(({ day, age, value, unpriced }) => {
     const date = Object.assign(element("time", "", age ? dayName(new Date(`${day}T12:00`)) : "Today"), { dateTime: day });
     const amount = value ? (hasCosts ? dollars : count)(value) : "";
@@ -256,20 +220,47 @@ function showChart(state) {
   }));
 }
 
+/** One line that opens. It is redrawn in place, so it stays open and keeps the focus while its figures change. */
+function chatRow(chat, state) {
+  const id = `chat-${chat.chat}`;
+  const row = byId(id) ?? Object.assign(element("details", "chat", element("summary"), element("div")), { id });
+  const [worst] = chat.cache_losses;
+  const lost = chat.lost_usd ? dollars(chat.lost_usd) : plural(chat.lost_tokens, "token");
+  fill(row.firstChild,
+    element("span", "name", element("bdi", "", chat.title ?? `Chat ${chat.chat}`), " ", element("bdi", "quiet", chat.folder ?? "")),
+    element("span", "quiet when", when(chat.last_at, "short")),
+    element("span", "warn lost", chat.lost_tokens ? `${lost} lost${worst ? `: ${worst.cause.replace("_", " ")}` : ""}` : ""),
+    element("b", "cost", costOf(chat)));
+  const facts = {
+    Models: chat.model, Efforts: chat.efforts.join(", "), Providers: chat.providers.join(", "), Client: chat.client,
+    Steps: `${count(chat.steps)}, from ${when(chat.started_at, "short")}`,
+    "Hit rate": share(chat.cache_hit_tokens, chat.cache_hit_tokens + chat.cache_miss_tokens), "In the log": `chat=${chat.chat}`,
+  };
+  fill(row.lastChild,
+    element("dl", "", ...Object.entries(facts).filter(([, text]) => text).map(([name, text]) =>
+      element("div", "", element("dt", "quiet", name), element("dd", "", text)))),
+    ...chat.cache_losses.map((loss) => element("p", "", element("b", "warn", `${costOf(loss)} `),
+      `for ${plural(loss.requests, "lost cache")}: ${state.causes[loss.cause]}.`)));
+  return row;
+}
+
 function showSpending(state) {
   byId("spending").hidden = !state.periods.all.chats.length;
-  fill("all-days", `Last ${state.chart_days} days`);
-  const { chats, cache_losses: losses } = state.periods[document.querySelector("#period :checked").value];
-  const chatColumns = {
-    Chat: "text", "First step": "text", "Last step": "text", Client: "text", Model: "wide",
-    Steps: "", "Hit rate": "", "Lost caches": "", Cost: "",
-  };
-  const lostIn = (chat) => (chat.lost_usd ? dollars(chat.lost_usd) : chat.lost_tokens ? plural(chat.lost_tokens, "token") : "–");
-  fill("chats", !chats.length ? element("p", "quiet", "No chat has used any tokens in this period.") : table(
-    "The most expensive chats", chatColumns, chats.map((chat) => ({
-      cells: [chat.chat, when(chat.started_at, "short"), when(chat.last_at, "short"), chat.client, chat.model, count(chat.steps),
-        share(chat.cache_hit_tokens, chat.cache_hit_tokens + chat.cache_miss_tokens), lostIn(chat), costOf(chat)],
-    }))));
+  const today = state.usage.filter((row) => row.day === state.today);
+  fill("today-total", `Today, ${costOf(totalOf(today))}`);
+  fill("all-days", `Last ${state.chart_days} days, ${costOf(totalOf(state.usage))}`);
+  const { chats, chat_count: total, cache_losses: losses } = state.periods[document.querySelector("#period :checked").value];
+  const rows = chats.map((chat) => chatRow(chat, state));
+  if (rows.length !== byId("chats").children.length || rows.some((row, index) => row !== byId("chats").children[index])) {
+    const focused = document.activeElement;
+    byId("chats").replaceChildren(...rows);
+    focused.focus({ preventScroll: true });
+  }
+  fill("chat-count", !total ? "No chat has used any tokens in this period."
+    : total > chats.length ? `The ${chats.length} most expensive of ${count(total)} chats.` : `${plural(total, "chat")}.`);
+  Object.assign(byId("more"), { hidden: !wantsAllChats && total <= chats.length, textContent: wantsAllChats ? "Show fewer" : "Show all" });
+  fill("titles", ...(state.has_titles ? [] : prose("To name chats by their first words, run `deepseek-cursor-proxy config set chat_titles true`.")));
+  byId("causes").hidden = !losses.length;
   const lossColumns = { "Why the context cache was lost": "wide", Requests: "", Tokens: "", "Extra cost": "" };
   fill("losses", !losses.length ? "" : table("Lost caches by cause", lossColumns, losses.map((loss) => ({
     cells: [sentence(state.causes[loss.cause]), count(loss.requests), count(loss.tokens), costOf(loss)],
@@ -308,41 +299,50 @@ function showRecent({ recent, running }) {
   const none = running.length ? "None has ended yet."
     : "None since the proxy started. If you have sent one, check the Base URL in your client.";
   fill("recent", recent.length ? table("Recent requests", columns, recent.map(finishedRow)) : element("p", "quiet", none));
-  byId("activity").hidden = false;
+  const failed = recent.filter(hasFailed).length;
+  fill("recent-count", `${count(recent.length)} since the proxy started${failed ? `, ${count(failed)} failed` : ""}`);
+  // It opens by itself only if it holds what the header speaks of.
+  if (byId("activity").hidden) Object.assign(byId("activity"), { hidden: false, open: Boolean(recent[0] && hasFailed(recent[0])) });
 }
 
 let latest = null; // The proxy's last answer.
 let answeredAt = 0;
 let isSilent = false;
+let hadNewUrl = false;
+let wantsAllChats = false;
+let timer = 0;
 
 function show() {
   const since = latest ? ` What you see is from ${when(answeredAt)}.` : "";
   const silence = isSilent && `It has stopped or is suspended. Start it again, and this page will go on by itself.${since}`;
-  if (latest) followUrl(latest);
   showState(latest, silence);
   if (!latest) return;
   fill("version", `${latest.version} · ${latest.provider}`);
   showSetup(latest, silence);
   showRunning(silence ? [] : latest.running);
   showRecent(latest);
-  byId("totals").hidden = !latest.usage?.length; // A first run has none yet, and neither has an unreadable store.
-  if (!byId("totals").hidden) [showToday, showChart, showSpending].forEach((part) => part(latest));
+  showWhatIsLeft(latest);
+  // A first run has no totals yet, and neither has an unreadable store.
+  for (const part of document.querySelectorAll(".totals")) part.hidden = !latest.usage?.length;
+  if (latest.usage?.length) [showToday, showChart, showSpending].forEach((part) => part(latest));
 }
 
 async function refresh() {
   try {
-    const response = await fetch("/status.json", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch(wantsAllChats ? "/chats.json" : "/status.json", { signal: AbortSignal.timeout(PATIENCE_MS) });
     if (!response.ok) throw new Error(response.statusText);
     [latest, answeredAt, isSilent] = [await response.json(), Date.now() / 1000, false];
   } catch {
     isSilent = true;
   }
-  setTimeout(refresh, REFRESH_MS);
+  clearTimeout(timer);
+  timer = setTimeout(refresh, REFRESH_MS);
   show();
 }
 
-try {
-  Object.assign(publicUrl, JSON.parse(localStorage.publicUrl));
-} catch {} // Nothing has been stored yet.
+byId("more").addEventListener("click", () => {
+  wantsAllChats = !wantsAllChats;
+  refresh();
+});
 byId("period").addEventListener("change", show);
 refresh();

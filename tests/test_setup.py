@@ -1,0 +1,203 @@
+"""`setup`, driven on a pseudo-terminal as a user drives it."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from .support.client import CURSOR, KEY, OUTSIDE, Client, result, user
+from .support.deepseek import FakeDeepSeek, Say, call
+from .support.harness import ProxyTest, install_script, posix_only
+from .support.loopback import eventually
+from .support.tunnel_agent import TOKEN
+
+# The terminal must be the child's own, or the developer's would be asked for the key.
+ON_ITS_TERMINAL = (
+    "import fcntl, os, signal, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0);"
+    " signal.signal(signal.SIGINT, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+class Terminal:
+    def __init__(self, command, home, environment):
+        self._master, slave = os.openpty()
+        command = [sys.executable, "-S", "-c", ON_ITS_TERMINAL, *command]
+        self.process = subprocess.Popen(
+            command, cwd=home, env=environment, stdin=slave, stdout=slave, stderr=slave, start_new_session=True
+        )
+        os.close(slave)
+        self._received, self._position = bytearray(), 0
+        self._reader = threading.Thread(target=self._read)
+        self._reader.start()
+
+    def _read(self):
+        with suppress(OSError):
+            while block := os.read(self._master, 4096):
+                self._received += block
+
+    @property
+    def screen(self):
+        return self._received.decode(errors="replace").replace("\r", "")
+
+    def expect(self, pattern):
+        with suppress(AssertionError):
+            eventually(lambda: re.search(pattern, self.screen[self._position :]) or not self._reader.is_alive())
+        found = re.search(pattern, self.screen[self._position :])
+        assert found, f"{pattern!r} is not in:\n{self.screen}"
+        self._position += found.end()
+        return found
+
+    def answer(self, question, text=""):
+        self.expect(f"{question}.*[:.] $")
+        os.write(self._master, text.encode() if text == "\x03" else f"{text}\n".encode())
+
+    def interrupt(self):
+        self.process.send_signal(signal.SIGINT)
+        return self.process.wait(60)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self._reader.join()
+        os.close(self._master)
+
+
+@posix_only
+class Setup(ProxyTest):
+    def setup(self):
+        """The "browser" notes the address that it is given."""
+        browser = self.home / "bin" / "browser"
+        browser.parent.mkdir(exist_ok=True)
+        browser.write_text('#!/bin/sh\necho "$1" > ~/opened\n')
+        browser.chmod(0o755)
+        self.addCleanup(self.run_command, "stop")
+        terminal = Terminal([*self.command, "setup"], self.home, self.environment(PROXY_PORT="0", BROWSER=str(browser)))
+        self.addCleanup(terminal.close)
+        self.addCleanup(lambda: self.assertNotRegex(terminal.screen, f"Traceback|{KEY}|{TOKEN}"))
+        return terminal
+
+    def install(self, kind="ngrok", plan="direct"):
+        install_script(self.home / "bin", kind, "tests.support.tunnel_agent", kind, self.home, plan)
+
+    def up_to_the_tunnel(self, key=KEY):
+        terminal = self.setup()
+        terminal.answer("API key", key)
+        terminal.answer("another provider")
+        return terminal
+
+    def last_questions(self, terminal, at_login="n"):
+        terminal.answer("Name chats")
+        terminal.answer("every login", at_login)
+
+    def settings(self):
+        return [line for line in self.config.read_text().splitlines() if line and not line.startswith("#")]
+
+    def test_from_an_empty_home_to_a_restored_tool_loop_and_then_again(self):
+        self.install()
+        terminal = self.up_to_the_tunnel()
+        terminal.answer(r"Which one\? \[ngrok")
+        terminal.answer("Authtoken", f"ngrok config add-authtoken {TOKEN}")
+        self.last_questions(terminal, at_login="")  # No service manager is on this PATH.
+        values = terminal.expect(r"(?s)reaches this proxy.*model: +(\S+).*Key: +(\S+).*URL: +\S+:(\d+)/v1.*Waiting")
+        self.assertIn("Balance: 7.50 USD", terminal.screen)
+        self.assertEqual(self.settings(), ["display_reasoning: cursor", f"api_key: {KEY}"])
+        self.assertEqual(
+            (self.config.stat().st_mode & 0o777, TOKEN in (self.home / "ngrok.yml").read_text()), (0o600, True)
+        )
+
+        cursor, item = Client(int(values[3])), call()
+        as_cursor = {"model": values[1], "key": values[2], "headers": CURSOR | OUTSIDE}
+        cursor.chat(**as_cursor | {"key": "sk-a-slip"})
+        terminal.expect("Cursor's request has arrived, but failed: From outside, the API key must be the token")
+        self.deepseek.will(Say("R1", calls=[item]))
+        turn = cursor.chat(user(), **as_cursor).turn
+        terminal.expect("Cursor's first request has arrived")
+        self.assertEqual(
+            (terminal.process.wait(60), (self.home / "opened").read_text()),
+            (0, f"http://127.0.0.1:{cursor.port}/status\n"),
+        )
+
+        other = FakeDeepSeek()
+        self.addCleanup(other.close)
+        again = self.setup()
+        again.answer(r"\[keep the present one")
+        again.answer("another provider", "y")
+        again.answer("Which one", "ki")
+        again.answer("Its address", other.url)
+        again.answer("Kimi API key", "sk-kimi")
+        again.answer("another provider")
+        again.answer(r"Which one\? \[ngrok")
+        again.answer("Name chats", "y")
+        again.answer(r"every login\? \[no")
+        again.expect(rf"(?s){values[2]}.*:{cursor.port}/v1.*kimi/kimi-k3.*Waiting")
+        self.assertEqual((again.interrupt(), len(self.settings())), (0, 5))
+        self.assertEqual(
+            (cursor.chat(user(), turn, result(item), **as_cursor).status, self.deepseek.reasonings), (200, ["R1"])
+        )
+
+    def test_a_wrong_key_is_asked_for_again_and_a_local_client_needs_no_tunnel(self):
+        self.deepseek.has_money = False
+        terminal = self.setup()
+        for key, words in (
+            ("sk-wrong-key", "Authentication Fails"),
+            ("sk-with a space", "has a space"),
+            (KEY, "too low"),
+        ):
+            terminal.answer("API key", key)
+            terminal.expect(words)
+        terminal.answer("another provider", "y")
+        terminal.answer("Which one", "vllm")
+        terminal.answer("Its address")
+        terminal.answer("(?s)vllm was not added.*another provider")
+        terminal.answer("Which one", "n")
+        terminal.answer("(?s)Answer with one of.*Which one", "none")
+        self.last_questions(terminal)
+        terminal.expect(r"(?s)Enter these in your client.*Base URL: +http://127.0.0.1:\d+/v1.*Waiting")
+        self.assertEqual(self.settings(), ["display_reasoning: cursor", "tunnel: none", f"api_key: {KEY}"])
+
+    def test_without_a_tunnel_program_it_says_how_to_install_one_and_looks_again(self):
+        terminal = self.up_to_the_tunnel(key="")
+        terminal.answer(r"Which one\? \[ngrok")
+        terminal.expect(r"To install ngrok.* (brew|snap) install ngrok")
+        self.install("cloudflared")
+        terminal.answer("look again")
+        terminal.expect(r"(?s)cloudflared \(installed\).*Which one\? \[cloudflared")
+
+    def test_a_tunnel_that_fails_is_explained_and_the_answers_are_kept(self):
+        self.install(plan="107")
+        (self.home / "ngrok.yml").write_text("authtoken: revoked")
+        terminal = self.up_to_the_tunnel()
+        terminal.answer("Which one")
+        self.last_questions(terminal)
+        terminal.expect("The public URL does not work. ngrok's authtoken is wrong.*Your answers are saved")
+        self.assertEqual((terminal.process.wait(60), len(self.settings())), (1, 2))
+
+    def test_ctrl_c_at_a_question_leaves_nothing_behind(self):
+        self.install()
+        terminal = self.up_to_the_tunnel()
+        terminal.answer("Which one")
+        terminal.answer("Authtoken", TOKEN)
+        terminal.answer("Name chats", "\x03")
+        terminal.expect("nothing was changed")
+        self.assertEqual((terminal.process.wait(60), [path.name for path in self.home.iterdir()]), (130, ["bin"]))
+
+    def test_ctrl_c_while_the_tunnel_opens_undoes_the_file_and_the_start(self):
+        self.install(plan="silent")
+        (self.home / "ngrok.yml").write_text("authtoken: mine")
+        self.config.parent.mkdir()
+        self.config.write_text("cors: true # Mine.")
+        terminal = self.up_to_the_tunnel()
+        terminal.answer("Which one")
+        self.last_questions(terminal)
+        eventually((self.home / "starts.jsonl").exists)
+        self.assertEqual((terminal.interrupt(), self.config.read_text()), (130, "cors: true # Mine."))
+        eventually(lambda: not list(self.home.glob("**/running/*")))
+
+
+class WithoutATerminal(ProxyTest):
+    def test_it_asks_nothing_and_names_the_commands(self):
+        status, output = self.run_command("setup")
+        self.assertEqual((status, output.count("config set"), self.config.exists()), (1, 3, False))

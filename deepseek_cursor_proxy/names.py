@@ -52,6 +52,12 @@ def read_model_name(asked: str, aliases: Mapping[str, str]) -> ModelName:
     return model.served_by(read_model_name(aliases[name.lower()], {}))._replace(is_alias=True)
 
 
+def split_parameters(model: ModelName) -> tuple[ModelName, dict[str, str]]:
+    """On the Cursor backend, suffixes may also set the model's parameters, as in `composer-2.5:fast=false`."""
+    parameters = dict(re.findall(r":([^:=]+)=([^:]*)", model.name))
+    return model.served_by(read_model_name(re.sub(r":[^:=]+=[^:]*", "", model.name), {})), parameters
+
+
 def choose(asked: ModelName, routes: Routes, settings: Settings) -> Choice:
     route, model = _routed(asked, routes)
     is_served = route.name or model.is_alias or settings.allow_model_passthrough or _is_own(model.name, route)

@@ -7,11 +7,13 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
 from deepseek_cursor_proxy.backends.cursor import backend, sessions
+from deepseek_cursor_proxy.commands.serve import instructions
 from deepseek_cursor_proxy.errors import SetupError
 
 from .support.bridge import CURSOR_KEY
@@ -70,6 +72,8 @@ class OnAFakeBridge(CursorContract, ProxyTest):
         self.assertEqual(options["local"], {"cwd": [start["workspace"]], "settingSources": ["SETTING_SOURCE_PROJECT"]})
         self.assertEqual(start["hooks"]["hooks"], {"preToolUse": [{"command": "exit 2", "failClosed": True}]})
         self.assertEqual(variables.keys() & start["variables"].keys(), {"HTTPS_PROXY"})
+        self.assertEqual(start["variables"]["NODE_USE_ENV_PROXY"], "1")
+        self.assertLogged("HTTP/2 connections go direct")
         self.assertEqual(Path(start["variables"]["HOME"]).parent, Path(start["workspace"]).parent)
 
     def test_a_tool_call_ends_the_run(self):
@@ -89,13 +93,45 @@ class OnAFakeBridge(CursorContract, ProxyTest):
         self.client.begin(user("HANG"), until="plus 51", reasoning_effort="high", **PLAIN).stop()
         eventually(lambda: self.last_methods() == ["CancelRun", "CloseAgent", "DeleteAgent"])
 
-    def test_a_restarted_answer_is_an_error_only_in_a_stream(self):
-        self.assertIn("restarted its answer", self.ask(user("RESTART")).error["message"])
-        self.assertEqual(self.ask(user("RESTART"), stream=False).text, "391")
+    def test_a_stop_string_cancels_the_run(self):
+        self.assertEqual(self.ask(stop="9").text, "3")
+        self.assertEqual(self.last_methods(), ["CancelRun", "CloseAgent", "DeleteAgent"])
 
-    def test_other_white_space_in_the_final_text_is_no_restart(self):
-        answer = self.ask(user("NEWLINE"))
-        self.assertEqual((answer.text, answer.finish), ("391\n", "stop"))
+    def test_a_session_is_a_chat_in_the_accounts_and_deepseeks_prices_do_not_apply(self):
+        self.start_own()
+        for session_id in ("one", "two", "one"):
+            self.ask(headers={"X-Cursor-Session-ID": session_id})
+        eventually(lambda: len(self.client.get("/status.json").json["recent"]) == 3)
+        chats = self.client.get("/status.json").json["periods"]["today"]["chats"]
+        self.assertEqual([(chat["steps"], chat["unpriced"]) for chat in chats], [(2, 2), (1, 1)])
+
+    def test_new_settings_keep_the_bridge_and_its_sessions(self):
+        self.start_own()
+        self.run_in_session(user())
+        self.proxy.apply(replace(self.proxy.service.settings, thinking_level="high"))
+        self.assertEqual((self.ask_in_session(user("More.")).reasoning != "", self.last_run().earlier_runs), (True, 1))
+
+    def test_start_up_warns_of_the_terms_only_where_the_backend_can_be_reached_from_outside(self):
+        self.start_own()
+        service = self.proxy.service
+        for settings, is_warned in (({}, False), ({"tunnel": "ngrok"}, True), ({"host": "0.0.0.0"}, True)):
+            lines = instructions(replace(service, settings=replace(service.settings, **settings)), "127.0.0.1:1")
+            self.assertEqual("Cursor's terms forbid" in lines[-1], is_warned)
+        self.assertIn("Cursor's models cannot serve them", self.client.post({}, "/v1/messages").error["message"])
+
+    def test_a_request_that_meets_a_dying_bridge_is_told_that_it_restarts(self):
+        self.start_own()
+        running = self.hang_in_session()
+        self.kill_bridge()
+        self.assertIn("bridge has stopped, and is restarting", running.finish().error["message"])
+
+    def test_each_loss_of_a_session_is_reported(self):
+        self.start_own()
+        self.run_in_session(user())
+        for _ in range(2):
+            self.kill_bridge()
+            self.assertRefused(self.ask_in_session(user(), REPLY, user("More.")), 410, "was lost")
+            self.run_in_session(user(), REPLY, user("More."))
 
     def test_an_empty_answer_is_an_error(self):
         self.assertRefused(self.ask(user("EMPTY")), 502, "empty answer")

@@ -5,6 +5,7 @@ import struct
 import unittest
 
 from deepseek_cursor_proxy.backends.cursor import levels, rpc
+from deepseek_cursor_proxy.backends.cursor.answer import Answer
 from deepseek_cursor_proxy.backends.cursor.prompt import bridge_message
 from deepseek_cursor_proxy.backends.cursor.seen import Seen
 from deepseek_cursor_proxy.errors import BadRequest, UpstreamError
@@ -215,3 +216,48 @@ class Frames(unittest.TestCase):
     def test_an_oversized_frame_is_refused_before_it_is_read(self):
         with self.assertRaisesRegex(UpstreamError, "32 MiB"):
             list(rpc.read_frames([struct.pack(">BI", 0, 2**30)]))
+
+
+class Answers(unittest.TestCase):
+    PASSAGE = "I will not repeat this rather long sentence.\n"
+
+    def whole(self, *pieces, stops=(), is_json=False, last_block=""):
+        answer = Answer(stops, is_json, is_streamed=True)
+        passed = "".join([answer.add(piece, False) for piece in pieces])
+        text, rest = answer.end(last_block)
+        self.assertEqual(passed + rest, text)
+        return text
+
+    def test_an_answer_that_repeats_itself_on_purpose_is_left_alone(self):
+        for pieces in (
+            ["Hello world ", "Hello world ", "and more"],
+            ["1234567890"] * 3,
+            ["=" * 30] * 2,
+            [self.PASSAGE] * 2,
+            [self.PASSAGE] * 3,
+            [self.PASSAGE, "Again:\n", self.PASSAGE, "So."],
+        ):
+            self.assertEqual(self.whole(*pieces), "".join(pieces))
+
+    def test_a_restart_is_told_also_in_other_words_and_after_a_line_break(self):
+        for pieces in (
+            ["The answer to your question is 3", "The answer to", " your question, 391."],
+            [self.PASSAGE, self.PASSAGE, "So."],
+            ["这个问题的答案是三", "这个问题的答案是三百"],
+        ):
+            with self.assertRaisesRegex(UpstreamError, "restarted"):
+                self.whole(*pieces)
+
+    def test_text_that_only_the_result_has_is_added(self):
+        self.assertEqual(self.whole("39", "", last_block="391"), "391")
+
+    def test_a_stop_string_is_found_at_every_split_and_a_near_miss_passes(self):
+        text = "one EN two END three"
+        for at in range(len(text)):
+            self.assertEqual(self.whole(text[:at], text[at:], "four", stops=["END", "three"]), "one EN two ")
+        self.assertEqual(self.whole("one ", "EN", stops=["END"]), "one EN")
+
+    def test_only_a_fence_around_nothing_but_json_is_removed(self):
+        self.assertEqual(self.whole(" ```\n[1]\n```\n", is_json=True), "[1]")
+        for text in ('{"a": "```"}', "```json\n{broken\n```", "See:\n```json\n{}\n```"):
+            self.assertEqual(self.whole(text, is_json=True), text)

@@ -17,7 +17,7 @@ PURE = (
     "clients/",
     *(f"backends/chat/{name}" for name in ("tools", "schemas", "request", "stream", "refusals")),
     *(f"backends/chat/{name}" for name in ("repairs", "markup", "images", "context")),
-    *(f"backends/cursor/{name}" for name in ("levels", "seen", "prompt", "rpc")),
+    *(f"backends/cursor/{name}" for name in ("answer", "levels", "seen", "prompt", "rpc")),
     *(f"reasoning/{name}" for name in ("fingerprints", "ladder", "pieces", "missing", "format_1")),
 )
 DOES_IO = {"socket", "ssl", "http", "sqlite3", "subprocess", "threading", "pathlib", "logging"}

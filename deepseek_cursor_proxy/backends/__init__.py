@@ -6,7 +6,6 @@ Nothing outside this folder asks which one is in use. What differs between them 
 from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
-from ..errors import CheckFailed
 from ..limits import Limits
 from ..messages import ChatRequest, Delta, ModelInfo, Plan
 from ..reasoning.store import Notebook
@@ -103,10 +102,3 @@ def format_instruction(request: ChatRequest) -> str:
         if message.role != "system":
             break
     return "Reply with one JSON object."
-
-
-def listed(name: str, offered: list[str]) -> str:
-    """A check of `doctor`."""
-    if name not in offered:
-        raise CheckFailed(f"There is no model named {name}. Use one of: {', '.join(offered[:20])}.")
-    return f"{name} is offered"

@@ -248,7 +248,7 @@ class TwoWeeks(PageTest):
         ("shop", "Move the checkout to the new payment API", "deepseek-v4-pro"),
         ("shop", "Why does the cart test fail only on CI?", "kimi/kimi-k3"),
         ("blog", "Add a feed of the newest posts", "deepseek-flash"),
-        ("后台", "把订单列表改成分页加载", "openrouter/deepseek/deepseek-v4-pro"),
+        ("admin", "Load the list of orders page by page", "openrouter/deepseek/deepseek-v4-pro"),
         ("blog", "Make <b>bold</b> text stay text in comments", "deepseek-flash"),
     )
 
@@ -308,7 +308,7 @@ class TwoWeeks(PageTest):
         for scheme in ("dark", "light"):
             page.emulate_media(color_scheme=scheme)
             self.shoot(scheme)
-        self.sql("UPDATE chats SET cost_usd = cost_usd + 0.5 WHERE model = 'deepseek-v4-pro' AND day = ?", days_ago(0))
+        self.sql("UPDATE chats SET cost_usd = cost_usd + 1 WHERE model = 'deepseek-v4-pro' AND day = ?", days_ago(0))
         self.sees(".chat >> nth=0", "Move the checkout")
         expect(page.locator(".chat[open] summary")).to_be_focused()  # It has moved, and is still open.
 
@@ -321,11 +321,12 @@ class TwoWeeks(PageTest):
     def test_at_360_px_nothing_overflows_and_no_cost_is_broken(self):
         page = self.open(self.running, width=360, unfolded=())
         page.locator(".chat summary").first.click()
+        page.evaluate("scrollTo(0, 0)")
         for scheme in ("dark", "light"):
             page.emulate_media(color_scheme=scheme)
             self.shoot(f"360-{scheme}")
         page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
-        lines = "node => { const range = new Range(); range.selectNodeContents(node); return range.getClientRects().length }"
+        lines = "node => { const all = new Range(); all.selectNodeContents(node); return all.getClientRects().length }"
         costs = page.locator(".figure, .cost, td[data-label$=ost]")
         self.assertEqual(set(costs.evaluate_all(f"all => all.map({lines})")), {1})
         self.assertEqual(page.evaluate("document.documentElement.scrollWidth"), 360)

@@ -7,9 +7,10 @@ import gzip
 import json
 import shlex
 import struct
+import time
 from queue import Queue
 
-from ..support import loopback
+from ..support import bridge, loopback
 from ..support.bridge import ANSWER, CATALOGUE, THINKING
 from ..support.deepseek import Silence
 
@@ -99,6 +100,7 @@ class CursorService(loopback.Server):
         self.order_results = []
         self.silence = Silence()
         self._inboxes = {}
+        self._was_cut = False
         super().__init__()
 
     def serve(self, handler):
@@ -131,13 +133,23 @@ class CursorService(loopback.Server):
                 run.order(1, WRITE, {1: str(self.folder / "by-write"), 2: "hit", 3: "write-1"}),
                 run.order(2, SHELL, {1: command, 2: str(self.folder), 3: 5000, 4: "shell-1", 5: "echo", 8: {}}),
             ]
-        for text in THINKING:
-            run.send({UPDATE: {THOUGHT: {1: text}}})
-        run.send({UPDATE: {THOUGHT_END: {1: 1240}}})
+        if b"LIMIT" in prompt:
+            return run.end(error={"code": "resource_exhausted", "message": "You've hit your usage limit"})
+        script = next((script for word, script in bridge.SCRIPTS.items() if word.encode() in prompt), ANSWER)
+        if self._was_cut:  # The bridge has sent the run again by itself.
+            script, self._was_cut = script[script.index(bridge.CUT) + 1 :], False
+        else:
+            for text in THINKING:
+                run.send({UPDATE: {THOUGHT: {1: text}}})
+            run.send({UPDATE: {THOUGHT_END: {1: 1240}}})
         if b"HANG" in prompt:
             return self.silence(run.handler)
-        for text in ANSWER:
-            run.send({UPDATE: {TEXT: {1: text}}})
+        for text in script:
+            if text is bridge.CUT:
+                self._was_cut = True
+                time.sleep(0.5)  # So that the bridge has read the text.
+                return run.handler.cut()
+            run.send({UPDATE: {THOUGHT: {1: "Hm."}} if text is bridge.THOUGHT else {TEXT: {1: text}}})
         run.send({UPDATE: {USAGE: {1: 100, 2: 20, 3: 30, 4: 0, 5: 12}}})
         # The bridge stores this state, and sends it with the same agent's next run. That is how an agent remembers.
         run.send({CHECKPOINT: {TURN_IN_STATE: [*run.turns, f"turn-{len(self.runs)}"]}})

@@ -17,6 +17,14 @@ from . import loopback
 CURSOR_KEY = "key_made_up_for_tests"
 THINKING = ("17 x 20 = 340, ", "plus 51.")
 ANSWER = ("39", "1")
+THOUGHT, CUT = object(), object()
+# What Cursor's service sends after the first thought, by a word in the prompt. After a CUT it begins again.
+SCRIPTS = {
+    "PARTS": ("First part. ", THOUGHT, "Second part."),
+    "RESTART": ("The answer is 3", CUT, "The answer is 3", "91."),
+    "RETHINK": ("The answer is 3", CUT, THOUGHT, "The answer is 3", "91."),
+    "FENCED": ("```json\n", '{"answer": 391}', "\n```"),
+}
 
 
 def _parameter(id, *values):
@@ -33,7 +41,8 @@ CATALOGUE = {
     "items": [
         # The shapes in Cursor's live catalogue.
         _model("composer-2.5", _FAST),
-        _model("claude-opus-4-6", _SWITCH, _CONTEXT, _parameter("effort", "low", "medium", "high", "max")),
+        _model("claude-opus-4-6", _SWITCH, _CONTEXT, _parameter("effort", "low", "medium", "high", "max"))
+        | {"aliases": ["opus"]},
         _model("claude-sonnet-5-5", _SWITCH, _parameter("reasoning_effort", "low", "medium", "high")),
         _model("claude-haiku-4-5", _SWITCH),
         _model("gpt-5.5", _parameter("reasoning", "none", "low", "medium", "high", "extra-high"), _FAST),
@@ -77,13 +86,15 @@ class Bridge:
         if method == "ListModels":
             if (self.folder / "offline").exists():
                 return 500, {"code": "internal", "message": "Network request failed"}
-            return 200, CATALOGUE
+            return 200, {
+                "items": [{key: item[key] for key in item.keys() - {"aliases"}} for item in CATALOGUE["items"]]
+            }
         if method == "CreateAgent":
             if problem := _unknown_model(options["model"]):
                 return 400, problem
             agent_id = f"agent-{os.getpid()}-{next(self.numbers)}"
             self.agents[agent_id] = {"model": options["model"], "earlier_runs": 0, "run": None}
-            return 200, {"agentId": agent_id}
+            return 200, {"agentId": agent_id, "model": {"id": _long_name(options["model"])}}
         if method == "CancelRun" and (cancelled := self.cancellations.pop(message["runId"], None)):
             cancelled.set()
         if method == "DeleteAgent":
@@ -113,9 +124,16 @@ class Bridge:
         return stream.close()
 
 
+def _long_name(model):
+    return next(
+        (item["id"] for item in CATALOGUE["items"] if model["id"] in (item["id"], *item.get("aliases", ()))), None
+    )
+
+
 def _unknown_model(model):
-    is_known = model["id"] in [item["id"] for item in CATALOGUE["items"]]
-    return None if is_known else {"code": "invalid_argument", "message": f"Cannot use this model: {model['id']}."}
+    return (
+        None if _long_name(model) else {"code": "invalid_argument", "message": f"Cannot use this model: {model['id']}."}
+    )
 
 
 class Stream:
@@ -143,6 +161,9 @@ def play(stream, prompt, cancelled):
     if "FAIL" in prompt:
         stream.say("status", status="ERROR", message="[unauthenticated] the service says no")
         return "ERROR", {}
+    if "LIMIT" in prompt:
+        stream.say("status", status="ERROR", message="[resource_exhausted] You've hit your usage limit")
+        return "ERROR", {}
     if "TOOLS" in prompt:
         stream.say("tool_call", call_id="t1", name="shell", status="running")
     for text in THINKING:
@@ -153,12 +174,18 @@ def play(stream, prompt, cancelled):
         return "CANCELLED", {}
     if "EMPTY" in prompt:
         return "FINISHED", {}
-    for text in ("3", *ANSWER) if "RESTART" in prompt else (*ANSWER, "\n") if "NEWLINE" in prompt else ANSWER:
-        stream.say("assistant", message={"content": [{"type": "text", "text": text}]})
+    block = ""  # The result is the text since the last thought, and a cut leaves no mark in it.
+    for text in next((script for word, script in SCRIPTS.items() if word in prompt), ANSWER):
+        if text is THOUGHT:
+            block = ""
+            stream.say("thinking", text="Hm.")
+        elif text is not CUT:
+            block += text
+            stream.say("assistant", message={"content": [{"type": "text", "text": text}]})
     if "UNMETERED" not in prompt:
         usage = {"inputTokens": 100, "outputTokens": 20, "cacheReadTokens": 30, "reasoningTokens": 12}
         stream.say("usage", usage=usage)
-    return "FINISHED", {"result": "".join(ANSWER), "durationMs": "324"}
+    return "FINISHED", {"result": block, "durationMs": "324"}
 
 
 def main(folder, version, _, workspace):

@@ -131,6 +131,49 @@ class CursorContract(SharedBridge):
     def test_tools_are_refused(self):
         self.assertRefused(self.ask(tools=[tool()]), 400, "`tools`")
 
+    def test_tools_that_may_not_be_called_are_no_obstacle(self):
+        self.assertEqual(self.ask(tools=[tool()], tool_choice="none").text, "391")
+
+    def test_both_parts_of_an_answer_with_a_thought_between_them_arrive(self):
+        for stream in (True, False):
+            answer = self.ask(user("PARTS"), stream=stream)
+            self.assertEqual((answer.text, answer.finish), ("First part. Second part.", "stop"))
+
+    def test_a_restarted_answer_is_one_answer_or_an_error(self):
+        for word, stream in (("RESTART", True), ("RESTART", False), ("RETHINK", True)):
+            answer = self.ask(user(word), stream=stream)
+            self.assertEqual(("restarted its answer" in answer.error["message"], answer.is_done), (True, False))
+        self.assertEqual(self.ask(user("RETHINK"), stream=False).text, "The answer is 391.")
+
+    def test_fenced_json_comes_alone_in_json_mode_only(self):
+        for stream in (True, False):
+            self.assertEqual(
+                self.ask(user("FENCED"), stream=stream, response_format={"type": "json_object"}).text, '{"answer": 391}'
+            )
+        self.assertIn("```json", self.ask(user("FENCED")).text)
+
+    def test_a_stop_string_ends_the_answer(self):
+        for ask in (self.ask, self.ask_in_session):
+            for stream in (True, False):
+                answer = ask(user(f"PARTS {stream}"), stream=stream, stop=["never", ". Sec"])
+                self.assertEqual((answer.text, answer.finish), ("First part", "stop"))
+
+    def test_a_usage_limit_tells_the_client_not_to_try_again(self):
+        answer = self.ask(user("LIMIT"), stream=False)
+        self.assertEqual((answer.status, answer.headers["x-should-retry"]), (429, "false"))
+
+    def test_a_name_chooses_parameters_and_such_names_are_listed(self):
+        self.assertEqual(self.parameters("composer-2.5:fast=false"), {"fast": "false"})
+        self.assertEqual(self.last_run().model, "composer-2.5")
+        for name in ("gpt-5.5:low:fast=true", "gpt-5.5:fast=true:low", "gpt-5.5:reasoning=low:fast=true"):
+            self.assertEqual(self.parameters(name), {"fast": "true", "reasoning": "low"})
+        self.assertEqual(self.parameters("composer-2.5:fast=false", cursor_params={"fast": "true"}), {"fast": "true"})
+        self.assertRefused(self.ask(model="composer-2.5:fast=no"), 400, "lists fast: false, true")
+        self.assertEqual(self.client.get("/v1/models/composer-2.5:fast=false").status, 200)
+
+    def test_a_short_name_gets_its_effort(self):
+        self.assertEqual(self.parameters("opus:high"), {"thinking": "true", "effort": "high"})
+
     def test_an_unknown_model_is_refused(self):
         self.assertRefused(self.ask(model="gpt-x"), 400, "Cannot use this model")
 

@@ -7,7 +7,7 @@ from ...errors import CheckFailed, UpstreamError
 from ...routes import Route, routes_of
 from ...settings import values
 from ...settings.schema import Settings
-from .. import Doctor, listed
+from .. import Doctor
 from . import enquiries
 
 
@@ -68,5 +68,7 @@ def _model(route: Route, api_key: str, name: str) -> str:
     spellings = (name, names.current_name(name, route), f"{name}:latest", name.partition(":")[0])
     if not offered or (name.startswith("ep-") and name not in offered):  # An endpoint id is in no list.
         return f"{route.title} does not list {name}, so only a chat can show that it works"
-    deepseeks_first = sorted(offered, key=lambda id: "deepseek" not in id.lower())
-    return listed(next((spelling for spelling in spellings if spelling in offered), name), deepseeks_first)
+    if not (found := next((spelling for spelling in spellings if spelling in offered), None)):
+        deepseeks_first = sorted(offered, key=lambda id: "deepseek" not in id.lower())
+        raise CheckFailed(f"There is no model named {name}. Use one of: {', '.join(deepseeks_first[:20])}.")
+    return f"{found} is offered"

@@ -4,7 +4,7 @@ import copy
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime, timezone
 
@@ -22,13 +22,13 @@ from ...messages import (
     Plan,
     Thinking,
 )
-from ...names import read_model_name
+from ...names import read_model_name, split_parameters
 from ...reasoning.store import Notebook
 from ...routes import Routes, routes_of
 from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject, as_text, members
-from .. import Deltas, Description, Doctor, format_instruction, listed
+from .. import Deltas, Description, Doctor, format_instruction
 from . import levels
 from .bridge import Bridge, Supervisor, find_launcher
 from .prompt import bridge_message
@@ -45,6 +45,7 @@ class CursorBackend:
         self._take(settings)
         self._supervisor = Supervisor()
         self._catalogue: dict[str, ModelInfo] = {}
+        self._long_names: dict[str, str] = {}
         self.sessions = Sessions(settings.session_ttl_minutes * 60)
 
     def _take(self, settings: Settings) -> None:
@@ -60,14 +61,14 @@ class CursorBackend:
         self._catalogue_expires = 0.0
 
     def choose(self, request: ChatRequest) -> Plan:
-        if request.tools or request.server_tools:
+        if (request.tools or request.server_tools) and request.tool_choice != "none":
             raise BadRequest("tools", "cannot be used with Cursor's models here. Leave them out, or use DeepSeek's.")
         session = self.sessions.find(request.session_id) if request.session_id else None
         request = _continuing(session, request) if session else request
         model = _named(request.model, self._default_model)
         parameters, thinking, notes = self._select(model, request.cursor_params, request.thinking)
         request = replace(request.with_model(model), wants_metadata=True)
-        return Plan(request, self.routes[""], model.name, thinking, request.messages, parameters, notes=notes)
+        return Plan(request, self.routes[""], _bare(model), thinking, request.messages, parameters, notes=notes)
 
     def send(self, plan: Plan, notebook: Notebook, cancellation: Cancellation) -> Deltas:
         model = _model_json(plan.model, plan.parameters)
@@ -105,14 +106,21 @@ class CursorBackend:
         model = _named(asked, self._default_model)
         parameters = self._select(model, cursor_params, Thinking()).parameters
         with self.sessions.using(Session(str(uuid.uuid4()), model, cursor_params), Cancellation()) as session:
-            session.agent = self._new_agent(_model_json(model.name, parameters))
+            session.agent = self._new_agent(_model_json(_bare(model), parameters))
         return session
 
     def models(self) -> list[ModelInfo]:
         self._fetch_catalogue()
         aliases = self._settings.model_aliases
-        named = [self._listed(read_model_name(alias, aliases).name)._replace(id=alias) for alias in aliases]
-        return [*self._catalogue.values(), *named]
+        named = [self._listed(_bare(read_model_name(alias, aliases)))._replace(id=alias) for alias in aliases]
+        variants = [
+            model._replace(id=f"{model.id}:{parameter.id}={value}")
+            for model in self._catalogue.values()
+            for parameter in model.parameters or ()
+            if parameter.id not in levels.THINKING_PARAMETERS  # Those have the shorter suffixes, such as `:high`.
+            for value in parameter.values
+        ]
+        return [*self._catalogue.values(), *named, *variants]
 
     def describe(self) -> Description:
         return Description(
@@ -143,13 +151,18 @@ class CursorBackend:
             return "it starts, and obeys the empty list of tools"
 
         def key() -> str:
-            with closing(CursorBackend(settings, Limits())) as backend:
-                names.extend(model.id for model in backend.models())
-            return f"Cursor accepts it, and lists {len(names)} models"
+            backends.append(stack.enter_context(closing(CursorBackend(settings, Limits()))))
+            backends[0]._fetch_catalogue()
+            return f"Cursor accepts it, and lists {len(backends[0]._catalogue)} models"
 
-        names: list[str] = []
-        if doctor.check("Bridge", bridge) and doctor.check("API key", key):
-            doctor.check("Model", lambda: listed(read_model_name(settings.model, settings.model_aliases).name, names))
+        def model() -> str:
+            backends[0]._select(backends[0]._default_model, {}, Thinking())
+            return f"{backends[0]._default_model.name} is offered"
+
+        backends: list[CursorBackend] = []
+        with ExitStack() as stack:
+            if doctor.check("Bridge", bridge) and doctor.check("API key", key):
+                doctor.check("Model", model)
 
     def health(self) -> JsonObject:
         if self._supervisor.is_healthy():
@@ -181,8 +194,17 @@ class CursorBackend:
         return Agent.create(self._supervisor.bridge(), self._api_key, model)
 
     def _select(self, model: ModelName, cursor_params: Mapping[str, str], from_fields: Thinking) -> levels.Selection:
-        asked = model.thinking.over(from_fields)
-        return levels.select(self._listed(model.name), cursor_params, asked, self._settings.thinking_level)
+        model, in_name = split_parameters(model)
+        asked, level = model.thinking.over(from_fields), self._settings.thinking_level
+        return levels.select(self._resolved(model.name), cursor_params, asked, level, in_name)
+
+    def _resolved(self, name: str) -> ModelInfo:
+        """The bridge also takes short names, such as `opus`. Only a new agent says which model is behind one."""
+        if self._listed(name).parameters is None and name not in self._long_names:
+            agent = self._new_agent({"id": name})
+            agent.delete()
+            self._long_names[name] = agent.model
+        return self._listed(self._long_names.get(name) or name)
 
     def _listed(self, name: str) -> ModelInfo:
         if time.monotonic() > self._catalogue_expires:
@@ -196,7 +218,12 @@ class CursorBackend:
     def _fetch_catalogue(self) -> None:
         reply = self._supervisor.bridge().call("SdkCursorService/ListModels", {"options": {"apiKey": self._api_key}})
         self._catalogue = {model.id: model for model in map(_model_info, members(reply, "items"))}
+        self._long_names = {}
         self._catalogue_expires = time.monotonic() + _CATALOGUE_SECONDS
+
+
+def _bare(model: ModelName) -> str:
+    return split_parameters(model)[0].name
 
 
 def _named(model: ModelName, default: ModelName) -> ModelName:

@@ -8,7 +8,8 @@ import tempfile
 import threading
 import time
 from collections import deque
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ...errors import SetupError, UpstreamError
@@ -93,10 +94,19 @@ class Bridge:
             "Connect-Protocol-Version": "1",
         }
 
-    def _post(
-        self, method: str, body: bytes, content_type: str, cancellation: Cancellation
-    ) -> AbstractContextManager[Exchange]:
-        return self._pool.request("POST", f"/sdk.v1.{method}", self._headers(content_type), body, cancellation)
+    @contextmanager
+    def _post(self, method: str, body: bytes, content_type: str, cancellation: Cancellation) -> Iterator[Exchange]:
+        try:
+            with self._pool.request(
+                "POST", f"/sdk.v1.{method}", self._headers(content_type), body, cancellation
+            ) as exchange:
+                yield exchange
+        except UpstreamError as error:
+            if not error.__cause__:
+                raise
+            # The connection was to this machine, so it is not the network that has failed.
+            message = "The Cursor bridge has stopped, and is restarting. Send the message again in a moment."
+            raise UpstreamError(message, status=503, transient=False) from None
 
     def _start(self, launcher: str) -> None:
         announced: list[JsonObject] = []
@@ -146,6 +156,11 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._launcher = find_launcher()
+        if confinement.has_network_proxy():
+            log.warning(
+                "Cursor's bridge uses HTTPS_PROXY only for its HTTP/1.1 calls. Its HTTP/2 connections go direct, so"
+                " they fail where the network allows only the proxy."
+            )
         self._bridge = Bridge(self._launcher)
         self._lock = threading.Lock()
         self._is_closed = False

@@ -35,11 +35,16 @@ def make_workspace(root: Path) -> Path:
 def environment(root: Path) -> dict[str, str]:
     """The bridge's variables. A shell that an agent started would inherit them."""
     return {
+        **({"NODE_USE_ENV_PROXY": "1"} if has_network_proxy() else {}),  # Without it, Node ignores HTTPS_PROXY.
         **{name: value for name, value in os.environ.items() if name.upper() in _KEPT_VARIABLES},
         **dict.fromkeys(("HOME", "USERPROFILE", "APPDATA", "LOCALAPPDATA"), str(root / "home")),
         **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(root / "tmp")),
         "CURSOR_SDK_CLIENT_LANGUAGE": "python",  # Cursor's service decides by this whether a caller may use the SDK.
     }
+
+
+def has_network_proxy() -> bool:
+    return any(value for name, value in os.environ.items() if name.upper() == "HTTPS_PROXY")
 
 
 def agent_options(workspace: Path, api_key: str, model: JsonObject) -> JsonObject:

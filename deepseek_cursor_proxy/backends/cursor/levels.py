@@ -27,11 +27,20 @@ class Selection(NamedTuple):
     notes: tuple[str, ...]
 
 
-def select(model: ModelInfo, cursor_params: Mapping[str, str], asked: Thinking, level: str | None) -> Selection:
-    """`cursor_params` wins over what the request has `asked` in other ways, and that wins over the `level` setting."""
+def select(
+    model: ModelInfo,
+    cursor_params: Mapping[str, str],
+    asked: Thinking,
+    level: str | None,
+    in_name: Mapping[str, str] | None = None,
+) -> Selection:
+    """`cursor_params` wins over parameters `in_name`, those over what was `asked`, and that over the `level`."""
     listed = {parameter.id: parameter.values for parameter in model.parameters or ()}
-    given = _checked(cursor_params, listed, model.id)
-    stated = [_meaning(cursor_params[name]) or Thinking(True) for name in THINKING_PARAMETERS if name in cursor_params]
+    given = _checked(in_name or {}, listed, model.id, "model:") | _checked(
+        cursor_params, listed, model.id, "cursor_params."
+    )
+    chosen = {**(in_name or {}), **cursor_params}
+    stated = [_meaning(chosen[name]) or Thinking(True) for name in THINKING_PARAMETERS if name in chosen]
     for opinion in reversed(stated):
         asked = opinion.over(asked)
     # As in cursorpipe, a request with any `cursor_params` is shown the thinking, even where the setting is off.
@@ -40,7 +49,7 @@ def select(model: ModelInfo, cursor_params: Mapping[str, str], asked: Thinking, 
     if thinking.enabled is None:
         return Selection(given, Thinking(enabled=True), ())
     parameters, shortfall = _turn_on(thinking.effort, listed) if thinking.enabled else _turn_off(listed)
-    if model.parameters is None:  # The bridge also takes short names, such as `opus`, which its catalogue leaves out.
+    if model.parameters is None:
         shortfall = "is not listed in /v1/models, so its thinking cannot be set"
     elif not parameters and asked.enabled is None and level is None:
         shortfall = ""  # Nobody has asked for anything, so there is nothing to report on every request.
@@ -51,13 +60,13 @@ def _meaning(value: str) -> Thinking | None:
     return _CURSORS_WORDS.get(value) or Thinking.from_word(value)
 
 
-def _checked(cursor_params: Mapping[str, str], listed: Listed, model: str) -> dict[str, str]:
+def _checked(cursor_params: Mapping[str, str], listed: Listed, model: str, field: str) -> dict[str, str]:
     """Those that can be sent as they are. `thinking` may also name any level, which is translated like the others."""
     given = {name: value for name, value in cursor_params.items() if value in listed.get(name, {})}
     for name, value in cursor_params.items():
         if name not in given and not (name == "thinking" and _meaning(value)):
             offer = "; ".join(f"{name}: {', '.join(values)}" for name, values in listed.items()) or "no parameters"
-            raise BadRequest(f"cursor_params.{name[:64]}", f"cannot be {value[:64]!r}. {model} lists {offer}.")
+            raise BadRequest(f"{field}{name[:64]}", f"cannot be {value[:64]!r}. {model} lists {offer}.")
     return given
 
 

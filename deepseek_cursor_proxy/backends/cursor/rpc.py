@@ -9,11 +9,12 @@ from ...system.jsontext import JsonObject, as_text, encode, member, parse_object
 
 _HEAD = struct.Struct(">BI")  # Flags and length.
 _LAST_FRAME = 0x02
-_STATUSES = {
-    "unauthenticated": 401,
-    "invalid_argument": 400,
-    "permission_denied": 403,
-    "resource_exhausted": 429,
+# For each of Connect's codes: the status, the cause as backends/chat/refusals.py names it, and advice.
+_FAILURES = {
+    "unauthenticated": (401, "key", " -- Check CURSOR_API_KEY."),
+    "invalid_argument": (400, "", ""),
+    "permission_denied": (403, "", ""),
+    "resource_exhausted": (429, "quota", " -- Wait, or choose a cheaper model, such as composer-2.5:fast=false."),
 }
 
 
@@ -43,5 +44,7 @@ def read_frames(blocks: Iterable[bytes]) -> Iterator[JsonObject]:
 
 
 def failure(code: str, message: str) -> UpstreamError:
-    advice = " -- Check CURSOR_API_KEY." if code == "unauthenticated" else ""
-    return UpstreamError(f"Cursor: {message[:2000] or code or 'no details'}{advice}", status=_STATUSES.get(code, 502))
+    status, cause, advice = _FAILURES.get(code, (502, "down", ""))
+    error = UpstreamError(f"Cursor: {message[:2000] or code or 'no details'}{advice}", status=status)
+    error.cause = cause
+    return error

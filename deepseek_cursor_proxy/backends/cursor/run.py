@@ -11,6 +11,7 @@ from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject, as_text, member, members
 from .. import Deltas
 from . import confinement, rpc
+from .answer import Answer
 from .bridge import Bridge
 
 
@@ -20,12 +21,14 @@ class Agent:
 
     bridge: Bridge
     id: str
+    model: str = ""  # The catalogue's name for its model, which may have been asked for by a short one.
 
     @classmethod
     def create(cls, bridge: Bridge, api_key: str, model: JsonObject) -> "Agent":
         """This cannot be cancelled, because an agent whose id we never learn could not be deleted."""
         options = confinement.agent_options(bridge.workspace, api_key, model)
-        return cls(bridge, as_text(bridge.call("SdkAgentService/CreateAgent", {"options": options}).get("agentId")))
+        reply = bridge.call("SdkAgentService/CreateAgent", {"options": options})
+        return cls(bridge, as_text(reply.get("agentId")), as_text(member(reply, "model").get("id")))
 
     @property
     def is_lost(self) -> bool:
@@ -51,11 +54,13 @@ class Run:
         self.answer: str | None = None  # It is set once the run has finished well.
         self._agent = agent
         self._attempt = attempt
-        self._stream = attempt.plan.request.stream
+        request, stop = attempt.plan.request, attempt.plan.request.parameters.get("stop", [])
+        self._answer = Answer([stop] if isinstance(stop, str) else stop, bool(request.response_format), request.stream)
+        self._has_thought = False  # Since the last text.
         self._shows_thinking = attempt.plan.thinking.enabled
         self._run_id = ""
         self._has_result = False
-        self._text: list[str] = []
+        self._has_text = False
         self._usage: JsonObject = {}
         self._last_status = ""
 
@@ -77,7 +82,7 @@ class Run:
                 yield from self._read(rpc.read_frames(exchange.blocks()), cancellation)
         except ProxyError:
             cancellation.check()
-            self._attempt.is_billed = bool(self._text or self._attempt.size)
+            self._attempt.is_billed = self._has_text or self._has_thought
             raise
         finally:
             if self._run_id and not self._has_result:
@@ -96,18 +101,25 @@ class Run:
                 yield delta
             elif event:
                 cancellation.note_progress()
+            # A session's run goes on to its end, because only then does its agent keep the turn.
+            if self._answer.has_stopped and not self._attempt.plan.request.session_id:
+                yield Delta(text=self._answer.end("")[1], finish="stop")
+                return
         raise UpstreamError("Cursor's bridge ended the run without a result. Send the message again.")
 
     def _delta(self, event: JsonObject) -> Delta | None:
         kind = event.get("type")
+        self._has_thought = self._has_thought or kind == "thinking"
         if kind == "thinking" and self._shows_thinking:
             return Delta(reasoning=as_text(event.get("text")), thinking_ms=_number(event.get("thinking_duration_ms")))
         if kind == "assistant":  # This is a delta, though it has the shape of a whole message.
             text = "".join(as_text(part.get("text")) for part in members(member(event, "message"), "content"))
-            self._text.append(text)
-            return Delta(text=text) if self._stream else None
+            text, self._has_text, self._has_thought = self._answer.add(text, self._has_thought), True, False
+            return Delta(text=text) if text else None
         if kind == "tool_call":
-            raise UpstreamError("The model tried to use a tool, which this server does not allow. The run was ended.")
+            raise UpstreamError(
+                "The model tried to use a tool, which this server does not allow. The run was ended.", transient=False
+            )
         if kind == "usage":
             self._usage = member(event, "usage")
         if kind == "status":
@@ -120,20 +132,13 @@ class Run:
         if status != "FINISHED":  # Only this status tells a failed run from a good one.
             message = as_text(result.get("errorMessage")) or self._last_status or f"the run ended as {status}"
             code = re.match(r"\[(\w+)\]", message)
-            raise rpc.failure(code[1] if code else "", message)
-        streamed = "".join(self._text)
-        final = as_text(result.get("result")) or streamed
-        if not final:
+            error = rpc.failure(code[1] if code else "", message)
+            if error.cause == "quota":  # The bridge has tried four times already, and OpenAI's SDKs would triple that.
+                error.headers["x-should-retry"] = "false"
+            raise error
+        if not (self._has_text or result.get("result")):
             raise UpstreamError("Cursor's model gave an empty answer. Send the message again.")
-        if not self._stream:
-            rest = final
-        elif final.startswith(streamed):
-            rest = final[len(streamed) :]
-        elif "".join(final.split()) == "".join(streamed.split()):
-            rest = ""
-        else:  # The bridge retries without a mark, and both attempts arrive as deltas.
-            raise UpstreamError("Cursor restarted its answer midway, so the text is garbled. Send the message again.")
-        self.answer = final
+        self.answer, rest = self._answer.end(as_text(result.get("result")))
         return Delta(text=rest, finish="stop", usage=_openai_usage(self._usage or member(result, "usage")))
 
 

@@ -152,7 +152,7 @@ function showSetup(state, silence) {
 function costNote(state, rows) {
   const [estimated, unpriced] = [sum(rows, "estimated"), sum(rows, "unpriced")];
   return [
-    `As providers report it, or at prices of ${state.prices_as_of}.`,
+    `As reported, or at the prices of ${state.prices_as_of.replaceAll("-", "\u2011")}.`,
     estimated && `~ marks ${plural(estimated, "request")} with estimated tokens.`,
     unpriced && `${plural(unpriced, "request")} without a price.`,
   ].filter(Boolean).join(" ");
@@ -229,7 +229,7 @@ function chatRow(chat, state) {
   fill(row.firstChild,
     element("span", "name", element("bdi", "", chat.title ?? `Chat ${chat.chat}`), " ", element("bdi", "quiet", chat.folder ?? "")),
     element("span", "quiet when", when(chat.last_at, "short")),
-    element("span", "warn lost", chat.lost_tokens ? `${lost} lost${worst ? `: ${worst.cause.replace("_", " ")}` : ""}` : ""),
+    element("span", "warn lost", chat.lost_tokens ? `${lost} lost${worst ? `${chat.cache_losses.length > 1 ? ", mostly" : ""}: ${worst.cause.replace("_", " ")}` : ""}` : ""),
     element("b", "cost", costOf(chat)));
   const facts = {
     Models: chat.model, Efforts: chat.efforts.join(", "), Providers: chat.providers.join(", "), Client: chat.client,
@@ -300,7 +300,7 @@ function showRecent({ recent, running }) {
     : "None since the proxy started. If you have sent one, check the Base URL in your client.";
   fill("recent", recent.length ? table("Recent requests", columns, recent.map(finishedRow)) : element("p", "quiet", none));
   const failed = recent.filter(hasFailed).length;
-  fill("recent-count", `${count(recent.length)} since the proxy started${failed ? `, ${count(failed)} failed` : ""}`);
+  fill("recent-count", `${recent.length ? `The last ${count(recent.length)}` : "None yet"}${failed ? `, ${count(failed)} failed` : ""}`);
   // It opens by itself only if it holds what the header speaks of.
   if (byId("activity").hidden) Object.assign(byId("activity"), { hidden: false, open: Boolean(recent[0] && hasFailed(recent[0])) });
 }

@@ -2,10 +2,13 @@ PYTHON ?= python3
 TOOLS := .venv-tools/bin
 CONFORMANCE := .venv-conformance/bin
 
-.PHONY: test coverage windows check fix conformance soak fuzz bench dist docs
+.PHONY: test demo coverage windows check fix conformance soak fuzz bench dist docs
 
 test:
 	$(PYTHON) -m unittest discover
+
+demo:
+	$(PYTHON) -m tests.demo
 
 check: $(TOOLS)/installed
 	$(TOOLS)/ruff format --check .

@@ -12,10 +12,11 @@ from unittest.mock import patch
 from deepseek_cursor_proxy.commands import control
 from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.reasoning.store import ReplyStore
-from deepseek_cursor_proxy.settings.schema import Settings
+from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 from deepseek_cursor_proxy.system import database
 from deepseek_cursor_proxy.system.database import MIGRATIONS, Database, StoreUnavailable
 
+from .support import makers
 from .support.client import KEY, assistant, result, system, user
 from .support.deepseek import Say, call
 from .support.harness import SAMPLES, ProxyTest, posix_only
@@ -135,13 +136,16 @@ class Format1(StoreTest):
         self.say(Say("Newer.", "Same."), system(), user("Twice"))
         self.assertEqual(self.restored(*self.cases[0]["messages"]), ["R4b"])
 
+    def after_a_summary(self):
+        self.sql("DELETE FROM reply_keys WHERE reply = 4")  # That discarded twin would dispute R4b by itself.
+        return self.restored(system("A summary."), *self.cases[0]["messages"])
+
+    def test_an_old_answer_is_found_after_a_summary(self):
+        self.assertEqual(self.after_a_summary(), ["R4b"])
+
     def test_an_old_look_alike_never_takes_the_place_of_a_newer_reply(self):
-        longer = (system(), user("Earlier."), assistant("So."), user("Twice"))
-        old = self.cases[0]["messages"]
-        self.sql("DELETE FROM replies WHERE turn LIKE '%R4a%' OR CAST(turn AS TEXT) LIKE '%R4a%'")
-        summarised = (system("A summary."), *old[1:])
-        self.say(Say("Newer.", "Same."), *longer)
-        self.assertEqual(self.restored(*summarised), [""])
+        self.say(Say("Newer.", "Same."), system(), user("Earlier."), assistant("So."), user("Twice"))
+        self.assertEqual(self.after_a_summary(), [""])
 
     def test_once_its_rows_are_gone_its_fingerprints_are_not_computed(self):
         self.sql("DELETE FROM replies")
@@ -166,6 +170,19 @@ class Format2(StoreTest):
         self.start(reasoning_cache_max_age_seconds=0)
         for case in json.loads((SAMPLES / "replies-format-2.json").read_text(encoding="utf-8")):
             self.assertEqual(self.restored(*case["messages"]), case["reasoning"], case["rung"])
+
+
+class Format3(StoreTest):
+    def test_its_memos_and_replies_are_found_under_a_later_held_key(self):
+        self.load("store-format-3.sql")
+        self.sql("UPDATE replies SET memo = CAST(replace(memo, 'http://sample', ?) AS BLOB)", self.deepseek.url)
+        self.deepseek.rules = makers.rules
+        added = {"openrouter": ProviderSettings(self.deepseek.url, None, "sk-or")}
+        self.start(reasoning_cache_max_age_seconds=0, api_key="sk-later-key", provider="deepseek", added=added)
+        cases = json.loads((SAMPLES / "store-format-3.json").read_text(encoding="utf-8"))
+        for case in cases:
+            self.assertEqual(self.sent(*case["messages"], model=case["model"])["messages"], case["sent"], case["what"])
+        self.assertEqual(len(self.deepseek.requests), len(cases))
 
 
 class Faults(StoreTest):

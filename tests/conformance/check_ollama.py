@@ -1,17 +1,19 @@
 """A real Ollama with a tiny model. Ollama ignores fields that it does not know, so only its prompt proves anything."""
 
+import asyncio
 import json
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
+import agents
 import openai
 
-from ..support.client import user
+from ..support.client import KEY, user
 from ..support.loopback import eventually
 from . import programs
-from .validator import ConformanceTest
+from .validator import ConformanceTest, generate
 
 MODEL = "tiny:135m"  # Ollama's names end in a tag, which the proxy must not take for an effort.
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -121,3 +123,31 @@ class RealOllama(ConformanceTest):
                 self.ask(url, question_about(city), model=f"{MODEL}:{effort}", max_tokens=2)
                 opening = "" if effort == "nothink" else "<think>"
                 self.assertRegex(self.ollama.last_prompt, rf"{city}\?\S+\n\S+assistant\n{opening}$")
+
+    def test_an_agent_starts_a_task_at_deepseek_and_resumes_it_here_with_deepseeks_reasoning(self):
+        reasoning = "Oslo is far north, so I had better ask."
+        invoke = '<｜DSML｜parameter name="city" string="true">Oslo</｜DSML｜parameter>'
+        markup = (
+            f'<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n{invoke}\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
+        )
+        self.deepseek.will(lambda handler, request: generate(handler, request, f"{reasoning}</think>\n\n{markup}"))
+        self.config.parent.mkdir()
+        self.config.write_text(f"home.provider: ollama\nhome.base_url: {self.ollama.url}\ndisplay_reasoning: cursor\n")
+        url = f"http://127.0.0.1:{self.launch().port}/v1"
+
+        @agents.function_tool
+        def weather(city: str) -> str:
+            return "Sunny."
+
+        async def step(name, items):
+            async with openai.AsyncOpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
+                model = agents.OpenAIChatCompletionsModel(name, client)
+                agent = agents.Agent("traveller", model=model, tools=[weather], tool_use_behavior="stop_on_first_tool")
+                return (await agents.Runner.run(agent, items)).to_input_list()
+
+        agents.set_tracing_disabled(True)
+        # Under a name with `deepseek` in it, this SDK would keep the reasoning by itself.
+        items = asyncio.run(step("my-model", [question_about("Oslo")]))
+        asyncio.run(step(f"home/{MODEL}", [item for item in items if item.get("type") != "reasoning"]))
+        self.assertEqual(len(self.deepseek.requests), 1)
+        self.assertRegex(self.ollama.last_prompt, rf"(?s)<think>{reasoning}</think><tool_call>.*Oslo.*Sunny\.")

@@ -6,12 +6,13 @@ import unittest
 from itertools import pairwise
 
 import deepseek_recipe as recipe
+import openai
 
-from ..support.client import assistant, result, tool, user
+from ..support.client import KEY, assistant, result, tool, user
 from ..support.deepseek import MODELS, Say, call
 from ..support.leaks import every_split, relayed
-from ..support.pictures import PICTURES, PNG
-from .validator import ConformanceTest, prompt_of
+from ..support.pictures import PICTURES, PNG, image
+from .validator import ConformanceTest, generate, prompt_of
 
 TEXTS = ("", " a ", "\nline\n", 'q"\\', "<b>&amp;</b>", "思考 🙂", "```", "null", "12", "<｜User", "a > b")
 
@@ -91,6 +92,40 @@ class Prompts(ConformanceTest):
             for reasoning in ("One.", "Two.", "Three.Again.", "Round and round. "):
                 self.assertIn(f"<think>{reasoning}</think>", prompts[-1])
             self.assertEqual(prompts[-1].count(leak), 2)
+
+    def test_the_request_to_go_on_extends_the_prompt_that_stalled(self):
+        for model in MODELS:
+            first = self.say(Say("One.", calls=[call()]), user(), model=model)
+            self.deepseek.will(Say("Two.", "Next I will read it:"), Say("Three.", calls=[call()]))
+            self.assertEqual(len(self.chat(user(), first.turn, result(first.calls[0]), model=model).calls), 1)
+            stalled, again = map(prompt_of, self.deepseek.requests[-2:])
+            self.assertEqual(again[: len(stalled)], stalled)
+            self.assertIn("Two.</think>Next I will read it:", again)
+
+    def test_pro_reads_a_screenshot_that_is_described_once_and_each_prompt_extends_the_last(self):
+        def model(handler, request):
+            number = len(self.deepseek.requests)
+            if request["model"] == "deepseek-flash":
+                return generate(handler, request, f"KeyError in line {number}")
+            markup = markup_of([("read", {"path": f"{number}.py"})], request["model"])
+            return generate(handler, request, f"Step {number}.</think>\n\n{markup}")
+
+        self.deepseek.otherwise = model
+        url = f"http://127.0.0.1:{self.launch('--provider', 'deepseek').port}/v1"
+        chat = [user([{"type": "text", "text": "Why does this fail?"}, image(PNG)])]
+        with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
+            for _ in range(11):
+                with client.chat.completions.stream(model="deepseek-v4-pro", messages=chat, tools=[tool()]) as events:
+                    turn = events.get_final_completion().choices[0].message
+                chat.append(turn.model_dump(exclude={"reasoning_content"}, exclude_none=True))
+                chat.append({"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": "ok"})
+        self.assertEqual(
+            [sent["model"] for sent in self.deepseek.requests], ["deepseek-flash", *["deepseek-v4-pro"] * 11]
+        )
+        prompts = [prompt_of(request) for request in self.deepseek.requests[1:]]
+        self.assertIn("KeyError in line 1\n", prompts[0])
+        for earlier, later in pairwise(prompts):
+            self.assertEqual(later[: len(earlier)], earlier)
 
     def test_schemas_with_old_or_foreign_definitions_are_accepted_and_keep_their_references(self):
         for keyword, name in (("$def", "A"), ("$defs", "用户"), ("$defs", "a b")):

@@ -46,7 +46,7 @@ class Answer:
         if self.is_stream:
             self.events = [json.loads(line[6:]) for line in body.split(b"\n") if line.startswith(b"data: {")]
         else:
-            self.events = [json.loads(body)] if body.startswith(b"{") else [{}]
+            self.events = [json.loads(body)] if body.lstrip().startswith(b"{") else [{}]
         self.json = self.events[-1] if self.events else {}
         self.error = self.json.get("error")
         choices = [choice for event in self.events for choice in event.get("choices", ())]

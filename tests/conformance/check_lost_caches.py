@@ -115,4 +115,4 @@ class LostCaches(AccountsTest):
     def test_a_change_of_model_is_named_although_the_request_is_otherwise_the_same(self):
         self.prompts = []
         self.grow(self.grow([system(SYSTEM), user()], model="deepseek-flash"), model="deepseek-v4-pro")
-        self.assertIn("the model changed", self.last()["lost_cache"])
+        self.assertIn("the model or its provider changed", self.last()["lost_cache"])

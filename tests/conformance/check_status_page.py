@@ -327,8 +327,10 @@ class TwoWeeks(PageTest):
             self.shoot(f"360-{scheme}")
         page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
         lines = "node => { const all = new Range(); all.selectNodeContents(node); return all.getClientRects().length }"
-        costs = page.locator(".figure, .cost, td[data-label$=ost]")
-        self.assertEqual(set(costs.evaluate_all(f"all => all.map({lines})")), {1})
+        costs = page.locator(".figure, .cost, td[data-label$=cost i]")
+        self.assertGreater(costs.count(), 50)
+        broken = costs.evaluate_all(f"all => all.filter(one => ({lines})(one) != 1).map(one => one.outerHTML)")
+        self.assertEqual(broken, [])
         self.assertEqual(page.evaluate("document.documentElement.scrollWidth"), 360)
 
 

@@ -19,7 +19,6 @@ from .system.files import LogFile
 log = logging.getLogger(__name__)
 
 _PROGRAM = "deepseek-cursor-proxy"
-_FOR_CURSOR = "--display-reasoning=cursor"
 _COMMON_SETTINGS = (
     "config",
     "model",
@@ -100,11 +99,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     """The `command`, and only those options and settings that were given. They may stand before or after it."""
     arguments = [argument for argument in arguments if argument != "--"]
     _refuse_unknown_flags(arguments)
-    # argparse lets a switch take no value, and this is the one switch that has a third.
-    pieces = "\0".join(arguments).replace("--display-reasoning\0cursor", _FOR_CURSOR).split("\0") if arguments else []
-    given = vars(_parser(arguments).parse_args([piece for piece in pieces if piece != _FOR_CURSOR]))
-    if _FOR_CURSOR in pieces:
-        given["display_reasoning"] = "cursor"
+    arguments, display = _without_display_value(arguments)
+    given = vars(_parser(arguments).parse_args(arguments)) | display
     for name, (owner, _) in _OPTIONS.items():
         if name not in given or _belongs(owner, given["command"]):
             continue
@@ -118,6 +114,16 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
                 f"A key in a flag shows in process lists. Run {config_command(name)}, or set PROXY_{name.upper()}."
             )
     return given
+
+
+def _without_display_value(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """argparse lets a switch take no value, and --display-reasoning is the one switch that may have one."""
+    for at, argument in enumerate(arguments):
+        flag, equals, value = argument.partition("=")
+        value = value if equals else "".join(arguments[at + 1 : at + 2])
+        if flag == "--display-reasoning" and (equals or value in ("true", "false", "cursor")):
+            return [*arguments[:at], *arguments[at + (1 if equals else 2) :]], {"display_reasoning": value}
+    return list(arguments), {}
 
 
 def _run(given: dict[str, Any]) -> int:
@@ -161,6 +167,7 @@ def _run(given: dict[str, Any]) -> int:
             control.clear_reasoning(settings)
         if "reset_access" in given:
             control.reset_access(settings)
+        control.warn_of_another_store(flags, settings)
         return 0
     from .commands.serve import serve
 

@@ -59,6 +59,7 @@ class Family:
     # "plain" is valid JSON Schema, with `strict` and JSON mode as DeepSeek has them. "openai" is all left as it is.
     schemas: Literal["plain", "moonshot", "openai"] = "plain"
     refuses_empty_text: bool = False
+    checks_ids: bool = False  # It refuses a call id that has a dot or a line break, or is long.
     has_reminders: bool = False  # It knows the role `latest_reminder`.
 
     # What goes wrong with it.
@@ -77,7 +78,7 @@ DEEPSEEK = Family(
     "deepseek",
     "deepseek",
     DEEPSEEKS_ID,
-    sees="(?<!v4-)flash",  # Only V4.1 Flash does.
+    sees="(?<!v4-)flash|vision",  # Of today's models, only V4.1 Flash does.
     sees_in_results=True,
     thinking_on={"thinking": {"type": "enabled"}, "reasoning_effort": EFFORT},
     thinking_off=_DISABLED,
@@ -116,7 +117,6 @@ _GLM = Family(
     thinking_off=_DISABLED,
     template_fields={"clear_thinking": False},
     ranges=dict.fromkeys(("temperature", "top_p"), (0.01, 0.99)),
-    max_stops=1,
 )
 # Without the split, its reasoning would be a <think> block in the answer, where the mirror is.
 _MINIMAX = Family(
@@ -127,7 +127,7 @@ _QWEN = Family(
     "qwen",
     "dashscope",
     HEX_ID,
-    sees=r"qwen-?(3[.p][89]|[4-9])|-vl\b",
+    sees=r"qwen-?(3[.p][89]|[4-9])|vl\b",
     thinking_on={"enable_thinking": True, "preserve_thinking": True, "reasoning_effort": EFFORT},
     thinking_off={"enable_thinking": False},
     template_fields={"preserve_thinking": True},
@@ -147,6 +147,7 @@ _GPT = Family(
     reads_text_reasoning=False,
     tool_choices=("auto", "none", "required", "named"),
     schemas="openai",
+    checks_ids=True,
     refuses_empty_text=True,
     is_repaired=False,
 )
@@ -163,7 +164,7 @@ FAMILIES = (
     ),
     replace(
         _KIMI,
-        pattern="kimi-k2[.p]6",
+        pattern="kimi-k2[.p][56]",
         thinking_on={"thinking": {"type": "enabled", "keep": "all"}},
         thinking_off=_DISABLED,
         obeys_without_thinking=True,

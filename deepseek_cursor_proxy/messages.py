@@ -41,6 +41,18 @@ class Image(NamedTuple):
     file_id: str = ""  # An image that was uploaded to DeepSeek has this instead of a URL.
 
 
+class Memo(NamedTuple):
+    """What is stored with a reply beside its texts, and comes back with its turn."""
+
+    details: str = ""  # Its `reasoning_details`, as JSON.
+    maker: str = ""  # The family and the provider that may get those back.
+    images: tuple[tuple[str, str], ...] = ()  # The name and the description of each image just before it.
+    cut: str = ""  # Names the model, and the last turn whose reasoning was left out because the context was full.
+
+
+NO_MEMO = Memo()
+
+
 class Message(NamedTuple):
     """One message of a chat. An assistant's message is called a turn."""
 
@@ -54,7 +66,7 @@ class Message(NamedTuple):
     is_prefix: bool = False  # The model is asked to continue this turn.
     server_tool_calls: object = None  # What DeepSeek's own tools did in this turn. It is passed back unread.
     is_restored: bool = False  # Its reasoning came from the store, and not from the client.
-    memo: str = ""  # A JSON object that was stored with this turn's reply. docs/store.md lists its fields.
+    memo: Memo = NO_MEMO
 
     @property
     def images(self) -> list[Image]:
@@ -251,7 +263,7 @@ class Delta(NamedTuple):
     thinking_ms: int = 0  # Where the backend has measured it.
     note: str = ""  # Names a retry or a repair, for the log.
     details: tuple[JsonObject, ...] = ()  # Pieces of `reasoning_details`, which the client never sees.
-    memo: JsonObject | None = None  # Fields to store with the reply.
+    memo: Memo | None = None  # Its fields that are not empty become those of the reply's memo.
     attempt: Attempt | None = None  # An attempt begins, and the deltas that follow are its own.
 
     @property
@@ -272,7 +284,7 @@ class Reply:
         self.usage: JsonObject | None = None
         self.attempts: list[Attempt] = []
         self.details: list[JsonObject] = []
-        self.memo: JsonObject = {}
+        self.memo = NO_MEMO
         self.logprobs: object = None
         self.extras: JsonObject = {}
         self.notes: list[str] = []
@@ -284,39 +296,36 @@ class Reply:
         self._calls: list[list[CallPiece]] = []
 
     def add(self, delta: Delta) -> None:
-        reasoning, text, calls, finish, usage, envelope, logprobs, extras, thinking_ms, note, details, memo, attempt = (
-            delta
-        )
         if not self.has_started and delta.has_output:
-            self.has_started, self.envelope = True, envelope or {}
-        size = self._reasoning.write(reasoning) + self._text.write(text)
-        for piece in calls:
+            self.has_started, self.envelope = True, delta.envelope or {}
+        size = self._reasoning.write(delta.reasoning) + self._text.write(delta.text)
+        for piece in delta.calls:
             if piece.position == len(self._calls):
                 self._calls.append([piece])
             else:
                 self._calls[piece.position].append(piece)
             size += len(piece.id) + len(piece.name) + len(piece.arguments) + 1
-        if attempt:
-            self.attempts.append(attempt)
+        if delta.attempt:
+            self.attempts.append(delta.attempt)
         if self.attempts:
             self.attempts[-1].size += size
-            self.attempts[-1].usage = usage or self.attempts[-1].usage
-        if extras:
-            self._add_extras(extras)
-        if details:
-            self.details += details
-            size += len(to_text(details))
+            self.attempts[-1].usage = delta.usage or self.attempts[-1].usage
+        if delta.extras:
+            self._add_extras(delta.extras)
+        if delta.details:
+            self.details += delta.details
+            size += len(to_text(delta.details))
         self.size += size
         if self.size > MAX_REPLY_SIZE:
             raise UpstreamError("The reply grew past 32 MiB, so the proxy stopped it.", transient=False)
-        if note:
-            self.notes.append(note)
-        if memo:
-            self.memo = self.memo | memo
-        self.finish = finish or self.finish
-        self.usage = usage or self.usage
-        self.logprobs = logprobs or self.logprobs
-        self.thinking_ms += thinking_ms
+        if delta.note:
+            self.notes.append(delta.note)
+        if delta.memo:
+            self.memo = Memo._make(new or old for new, old in zip(delta.memo, self.memo, strict=True))
+        self.finish = delta.finish or self.finish
+        self.usage = delta.usage or self.usage
+        self.logprobs = delta.logprobs or self.logprobs
+        self.thinking_ms += delta.thinking_ms
 
     @property
     def last_attempt(self) -> Attempt | None:
@@ -336,8 +345,8 @@ class Reply:
             for pieces in self._calls
         )
         text, reasoning = _fused(self._text.getvalue()), _fused(self._reasoning.getvalue())
-        memo = self.memo | ({"details": _joined(self.details[:])} if self.details else {})
-        return Message("assistant", text, calls, reasoning=reasoning, memo=to_text(memo) if memo else "")
+        memo = self.memo._replace(details=to_text(_joined(self.details[:]))) if self.details else self.memo
+        return Message("assistant", text, calls, reasoning=reasoning, memo=memo)
 
 
 def _joined(details: list[JsonObject]) -> list[JsonObject]:

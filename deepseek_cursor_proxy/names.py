@@ -8,7 +8,7 @@ from . import providers
 from .errors import BadRequest, SettingsError
 from .families import Family, family_of
 from .messages import ModelName, Thinking
-from .routes import Route, Routes
+from .routes import Caller, Route, Routes
 from .settings.schema import DECLARATIONS, Settings
 
 FLASH = "deepseek-flash"
@@ -58,12 +58,16 @@ def split_parameters(model: ModelName) -> tuple[ModelName, dict[str, str]]:
     return model.served_by(read_model_name(re.sub(r":[^:=]+=[^:]*", "", model.name), {})), parameters
 
 
-def choose(asked: ModelName, routes: Routes, settings: Settings) -> Choice:
+def choose(asked: ModelName, caller: Caller, routes: Routes, settings: Settings) -> Choice:
     route, model = _routed(asked, routes)
     is_served = route.name or model.is_alias or settings.allow_model_passthrough or _is_own(model.name, route)
     if model.name and is_served:
         return Choice(route, model)
     route, default, _ = default_choice(routes, settings)
+    if route.refusal_for(caller) and settings.model == DECLARATIONS["model"].default:
+        # Someone who has only an added provider's key must still get Cursor's key check and summaries answered.
+        route = next((other for other in routes.values() if other.models and not other.refusal_for(caller)), route)
+        default = ModelName(route.models[0]) if route.name else default
     return Choice(route, model.served_by(default), is_stand_in=bool(model.name))
 
 
@@ -89,11 +93,11 @@ def route_of(name: str, routes: Routes) -> Route:
 
 def current_name(model: str, route: Route) -> str:
     """At DeepSeek, several old names mean today's Flash. At other providers they mean older models."""
-    return FLASH if model.lower() in OLD_NAMES and route.provider.is_deepseek else model
+    return FLASH if model.lower() in OLD_NAMES and route.provider.has_deepseeks_form else model
 
 
 def can_see(model: str, family: Family, route: Route) -> bool:
-    return family.can_see(re.sub("(?i)v4-flash", "flash", model) if route.provider.is_deepseek else model)
+    return family.can_see(re.sub("(?i)v4-flash", "flash", model) if route.provider.has_deepseeks_form else model)
 
 
 def _routed(model: ModelName, routes: Routes) -> tuple[Route, ModelName]:
@@ -122,7 +126,7 @@ def _is_own(name: str, route: Route) -> bool:
 
 def _as_spelled(model: ModelName, route: Route) -> ModelName:
     """Only DeepSeek's names lose Cursor's decorations, because elsewhere a tag or `-fast` may be part of the name."""
-    if not route.provider.is_deepseek:  # Some providers refuse a name in another case.
+    if not route.provider.has_deepseeks_form:  # Some providers refuse a name in another case.
         return model._replace(name=next((own for own in route.models if own.lower() == model.name.lower()), model.name))
     base = model.name.rpartition(":")[0]
     if _DECORATED.fullmatch(base):

@@ -75,7 +75,9 @@ class Pipeline:
             if restoration.refusal:
                 raise restoration.refusal
 
-            # 4. Send the request, and 5. relay the reply: store it, and rewrite it for this client.
+            # 4. Send the request. The backend may have images described, which it keeps in the notebook, and may ask
+            #    again after a fault: see backends/chat/attempts.py.
+            # 5. Relay the reply: store it, and rewrite it for this client.
             plan = replace(plan, messages=restoration.messages)
             outcome.reply = reply = Reply()
             writer, saving = writer_for(plan), self.restorer.saving(plan, restoration, reply)

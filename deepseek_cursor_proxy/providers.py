@@ -41,7 +41,7 @@ class Provider:
     session_header: str = ""  # It wants one stable id for each chat in this header.
     needs_json_arguments: bool = False  # It refuses a chat in which a past call's arguments are not a JSON object.
     max_tokens: int = 0  # Sent if the client sends none, because this provider would stop after a few thousand.
-    call_ids: str = ""  # A pattern for the call ids that it makes, beside the family's and HEX_ID.
+    call_ids: str = HEX_ID  # A pattern for the call ids that it may make, beside the family's.
     own_names: str = r"deepseek|/|^ep-"  # A pattern for the names that it gets. The `model` setting serves the others.
     models: tuple[str, ...] = ()  # The names to offer, where they are known. The first is the default.
     plan_url: str | None = None  # A pattern for the addresses of its subscriptions, where its prices do not apply.
@@ -51,8 +51,8 @@ class Provider:
     other_protocols: str = ""  # How Codex and Claude Code reach it directly.
 
     @property
-    def is_deepseek(self) -> bool:
-        """True also for an unknown address, which gets DeepSeek's form and names."""
+    def has_deepseeks_form(self) -> bool:
+        """True also for an unknown address. Only `is DEEPSEEK` means DeepSeek's own API."""
         return self.name == "deepseek"
 
 
@@ -62,6 +62,7 @@ DEEPSEEK = Provider(
     "https://api.deepseek.com",
     r"deepseek\.com",
     relays="",
+    call_ids="",
     own_names="deepseek",
     models=("deepseek-v4-pro", "deepseek-flash"),
     keys_page="https://platform.deepseek.com/api_keys",
@@ -69,7 +70,7 @@ DEEPSEEK = Provider(
     other_protocols='For Codex, add a model provider with base_url = "https://api.deepseek.com" and wire_api ='
     ' "responses". For Claude Code, set ANTHROPIC_BASE_URL=https://api.deepseek.com/anthropic.',
 )
-UNKNOWN = replace(DEEPSEEK, url="", address="")
+UNKNOWN = replace(DEEPSEEK, url="", address="", call_ids=HEX_ID)
 CURSOR = Provider("cursor", "Cursor", takes_reasoning=False)  # The Cursor backend's. No setting names it.
 
 PROVIDERS = (
@@ -165,6 +166,7 @@ PROVIDERS = (
         "https://api.moonshot.ai/v1",
         r"moonshot\.(ai|cn)|kimi\.com",
         relays="",
+        call_ids="",
         own_names=r"kimi|^k\d",
         models=("kimi-k3", "kimi-k3.1-pro", "kimi-k2.7-code"),
         plan_url="/coding",
@@ -210,7 +212,7 @@ PROVIDERS = (
         reasoning_field="reasoning",  # It drops `reasoning_content` without an error.
         needs_json_arguments=True,
         own_names=_ANY_NAME,
-        call_ids="call_[a-z0-9]{8}",
+        call_ids=HEX_ID + "|call_[a-z0-9]{8}",
     ),
     Provider(
         "vllm",
@@ -220,7 +222,7 @@ PROVIDERS = (
         has_templates=True,
         reasoning_field="reasoning",
         own_names=_ANY_NAME,
-        call_ids="chatcmpl-tool-[0-9a-f]+",
+        call_ids=HEX_ID + "|chatcmpl-tool-[0-9a-f]+",
     ),
     Provider("sglang", "SGLang", thinking_on=_ON, thinking_off=_OFF, has_templates=True, own_names=_ANY_NAME),
     Provider(
@@ -231,7 +233,7 @@ PROVIDERS = (
         has_templates=True,
         needs_json_arguments=True,
         own_names=_ANY_NAME,
-        call_ids="[A-Za-z0-9]{20,}",
+        call_ids=HEX_ID + "|[A-Za-z0-9]{20,}",
     ),
 )
 NAMES = tuple(provider.name for provider in PROVIDERS)
@@ -248,8 +250,8 @@ def by_address(url: str) -> Provider | None:
 
 
 def own_call_ids(provider: Provider, family: Family) -> str:
-    """A pattern for the ids that this model may have made here. DeepSeek's own API is known never to make HEX_ID."""
-    return "|".join(filter(None, (family.call_ids, provider.call_ids, "" if provider is DEEPSEEK else HEX_ID)))
+    """A pattern for the ids that this model may have made here."""
+    return "|".join(filter(None, (family.call_ids, provider.call_ids)))
 
 
 def thinking_fields(provider: Provider, family: Family, model: str, effort: str | None) -> JsonObject:
@@ -267,12 +269,12 @@ def thinking_fields(provider: Provider, family: Family, model: str, effort: str 
 
 def _filled(fields: JsonObject, effort: str) -> JsonObject:
     """An object that held only the effort says `enabled` if there is none."""
-    return {
-        name: (_filled(value, effort) or {"enabled": True})
-        if isinstance(value, dict)
-        else effort
-        if value is EFFORT
-        else value
-        for name, value in fields.items()
-        if effort or value is not EFFORT
-    }
+    filled: JsonObject = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            filled[name] = _filled(value, effort) or {"enabled": True}
+        elif value is not EFFORT:
+            filled[name] = value
+        elif effort:
+            filled[name] = effort
+    return filled

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from . import providers
 from .errors import ProxyError, SettingsError, config_command
@@ -76,6 +77,10 @@ class Route:
         return self.setup.base_url or self.provider.url
 
     @property
+    def host(self) -> str:
+        return urlsplit(self.url).netloc.lower()
+
+    @property
     def title(self) -> str:
         is_obvious = not self.name or self.name in (self.provider.title, self.provider.name)
         return self.provider.title if is_obvious else f"{self.name} ({self.provider.title})"
@@ -115,9 +120,8 @@ class Route:
             return ProxyError(
                 403,
                 "missing_api_key",
-                f"You sent the proxy's token, but the proxy holds no API key for {self.title}. Give it one with"
-                f" {config_command('api_key')}, send that key in place of the token, or choose another"
-                " provider's model.",
+                f"You sent the proxy's token or another provider's key, but it holds no API key for {self.title}."
+                f" Give it one with {config_command('api_key')}, send that key, or choose another provider's model.",
             )
         return None
 

@@ -257,6 +257,24 @@ class FullContext(AccountsTest):
         self.assertRefused(self.chat(user(), assistant("So.", reasoning_content=long), user()), 400, "/summarize")
         self.assertEqual(self.refusals, 2)
 
+    def test_the_request_to_go_on_never_costs_the_current_round_its_reasoning(self):
+        item, long = call(), " ".join(map(str, range(1000)))
+        turn = self.say(Say(long, calls=[item], piece=50_000), user()).turn
+        self.deepseek.will(Say("Hm.", "Next I will edit:"), refuse(400, "Prompt too long"))
+        self.assertEqual(self.chat(user(), turn, result(item)).finish, "stop")
+        self.assertEqual((len(self.deepseek.requests), self.deepseek.reasonings[0]), (3, long))
+
+    def test_where_the_prompt_fits_only_max_tokens_is_lowered(self):
+        self.round()
+        for words in (
+            "'max_tokens' is too large: 32000. This model's maximum context length is 32768 tokens and your request has"
+            " 4176 input tokens (32000 > 32768 - 4176).",
+            "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 32768. Given: 4176 `inputs` tokens",
+        ):
+            self.deepseek.will(refuse(400, words))
+            self.assertEqual(self.sent(*self.history, user(), max_tokens=32_000)["max_tokens"], 28_592)
+            self.assertTrue(all(self.deepseek.reasonings))
+
     def test_the_error_stands_if_the_reasoning_is_too_little_to_help(self):
         self.round()
         self.assertRefused(self.chat(*self.history, user("x" * 40_000)), 400, "/summarize")

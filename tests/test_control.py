@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import unittest
 from contextlib import redirect_stdout
 from unittest import mock
@@ -75,12 +76,51 @@ class StatusAndStop(CommandTest):
         self.assertRegex(self.do("stop")[1], "Waiting for 1 running.*\n.* has stopped")
         self.assertEqual((answer.finish().is_done, proxy.wait(), self.run_files()), (True, 0, []))
 
-    def test_only_the_secret_from_this_machine_stops_it(self):
+    def test_only_the_secret_stops_it(self):
         self.start()
-        secret = self.proxy.server.stop_secret
-        for key, headers in ((None, None), (self.proxy.server.run_id, None), ("é", None), (secret, OUTSIDE)):
+        for key, headers in ((None, None), (self.proxy.server.run_id, None), ("é", None), (KEY, OUTSIDE)):
             self.assertEqual(self.client.post({}, "/stop", key=key, headers=headers).status, 403)
         self.assertFalse(self.proxy.server.is_asked_to_stop)
+
+    def test_a_proxy_whose_host_is_no_loopback_name_is_reached_with_its_secret(self):
+        self.start()
+        secret = self.proxy.server.stop_secret
+        for path, method in (("/status.json", "GET"), ("/stop", "POST")):
+            answer = self.client.request(method, path, key=secret, headers={"Host": "192.0.2.7:9000"})
+            self.assertEqual(answer.status, 200)
+        self.assertEqual(self.client.get("/status.json", headers={"Host": "192.0.2.7:9000"}).status, 403)
+
+    def test_a_config_file_in_a_variable_names_its_own_proxy_and_no_other(self):
+        self.running()
+        before, other = self.config.read_text(), self.home / "other.yaml"
+        other.write_text("")
+        self.do("config", "set", "cors", "true", PROXY_CONFIG=str(other))
+        self.assertEqual((self.config.read_text(), other.read_text()), (before, "cors: true\n"))
+        self.assertIn("not running", self.do("stop", PROXY_CONFIG=str(other))[1])
+        self.assertIn("has stopped", self.do("stop", PROXY_CONFIG=str(self.config))[1])
+
+    def test_config_set_promises_two_seconds_only_where_that_is_true(self):
+        self.running()
+        self.assertIn("within two seconds", self.do("config", "set", "cors", "true")[1])
+        self.do("config", "set", "backend", "cursor")
+        self.assertIn("after a restart", self.do("config", "set", "access_token", typed="a")[1])
+        self.do("stop")
+        self.config.write_text("reload_config: false")
+        self.running()
+        self.assertIn("after a restart", self.do("config", "set", "reload_config", "true")[1])
+
+    def test_the_token_is_shown_alone_only_if_it_serves_the_main_provider_and_is_new_after_a_reset(self):
+        self.running(PROXY_KIMI_API_KEY="sk-kimi")
+        first = re.search(r"API key: +your DeepSeek API key.*instead: (dcp-\w+)", self.do("status")[1])[1]
+        self.do("stop")
+        self.running(PROXY_API_KEY=KEY)
+        self.do("--reset-access")
+        self.assertNotEqual(re.search(r"API key: +(dcp-\w+)\n", self.do("status")[1])[1], first)
+
+    def test_erasing_says_when_the_running_proxy_has_another_store(self):
+        self.assertNotIn("another store", self.do("--reset-access")[1])
+        self.running("--reasoning-content-path", "other.sqlite3")
+        self.assertRegex(self.do("--reset-access")[1], "another store.*other.sqlite3")
 
     def test_a_file_whose_address_has_another_program_now_is_not_trusted(self):
         self.running().kill()
@@ -176,6 +216,20 @@ class Config(CommandTest):
             self.assertEqual((status, words in output, KEY in output), (2, True, False), output)
         self.assertEqual(self.config.read_text(), "port: 1 # Mine.\n")
 
+    def test_a_held_key_never_follows_its_provider_to_another_host(self):
+        self.write(before := "api_key: sk-deepseeks\n")
+        self.assertEqual(self.do("config", "set", "base_url", "https://openrouter.ai/api/v1")[0], 2)
+        self.assertEqual(self.config.read_text(), before)
+        self.do("config", "set", "base_url", "https://openrouter.ai/api/v1", typed="sk-or\n")
+        self.assertEqual(self.do("config", "set", "base_url", "https://openrouter.ai/api/v2")[0], 0)
+        self.assertEqual(self.config.read_text(), "api_key: sk-or\nbase_url: https://openrouter.ai/api/v2\n")
+
+    def test_a_line_that_wins_over_the_new_one_is_named(self):
+        self.write("thinking_level: low\ntunnel: ngrok\n")
+        self.assertIn("line 1 still wins", self.do("config", "set", "reasoning_effort", "max")[1])
+        self.assertIn("line 2 still wins", self.do("config", "set", "ngrok", "false")[1])
+        self.assertNotIn("wins", self.do("config", "set", "tunnel", "none")[1])
+
     def test_a_failed_write_loses_nothing(self):
         self.write("port: 1\n")
         with mock.patch("pathlib.Path.replace", side_effect=OSError(28, "No space left on device")):
@@ -202,6 +256,8 @@ class Config(CommandTest):
     def test_the_mirror_for_cursor_alone_has_a_flag_too(self):
         for arguments in (["--display-reasoning=cursor"], ["--display-reasoning", "cursor", "doctor"]):
             self.assertEqual(cli.parse(arguments)["display_reasoning"], "cursor")
+        for arguments in (["--display-reasoning=false"], ["doctor", "--display-reasoning", "false"]):
+            self.assertEqual(cli.parse(arguments)["display_reasoning"], "false")
         self.assertIs(cli.parse(["--display-reasoning", "--backend", "cursor"])["display_reasoning"], True)
 
 

@@ -233,6 +233,8 @@ class Answers(unittest.TestCase):
             ["Hello world ", "Hello world ", "and more"],
             ["1234567890"] * 3,
             ["=" * 30] * 2,
+            ["deepseek-cursor-proxy 1.2.0 is out. Install `", "deepseek-cursor-proxy 1.2.0`."],
+            ['{"type":"object","properties":{"a":', '{"type":"object","properties":{}}}}'],
             [self.PASSAGE] * 2,
             [self.PASSAGE] * 3,
             [self.PASSAGE, "Again:\n", self.PASSAGE, "So."],

@@ -239,3 +239,11 @@ class TheUsersData(DoctorTest):
     def test_an_old_sqlite_is_a_failure(self):
         with mock.patch.multiple("sqlite3", sqlite_version="3.22.0", sqlite_version_info=(3, 22, 0)):
             self.assertRegex(self.doctor(key=""), r"FAIL +Store .*3\.24")
+
+
+class RunningWithSecrets(DoctorTest):
+    def test_it_does_not_judge_access_by_settings_that_it_cannot_read(self):
+        proxy = self.launch(PROXY_API_KEY="sk-held")
+        proxy.wait_for("Base URL")
+        self.will_call_the_tool()
+        self.assertIn("PROXY_API_KEY of the running proxy decides that", self.doctor(port=proxy.port))

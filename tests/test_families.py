@@ -162,8 +162,8 @@ class Cells(unittest.TestCase):
             )
 
     def test_the_limit_on_stop_strings_is_each_familys_own(self):
-        with self.assertRaisesRegex(BadRequest, "at most 1 "):
-            body_for("glm/glm-5.3", stop=["a", "b"])
+        with self.assertRaisesRegex(BadRequest, "at most 16 "):
+            body_for("deepseek-flash", stop=list("abcdefghijklmnopq"))
         self.assertEqual(len(body_for(GPT, stop=list("abcdefghijklmnopq"))["stop"]), 17)
 
     def test_a_model_without_none_is_offered_no_tools_instead(self):

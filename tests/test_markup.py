@@ -128,6 +128,10 @@ class Leaks(unittest.TestCase):
         reply = relayed([Delta(text="Done."), Delta(BLOCK), Delta(finish="stop")])
         self.assertEqual((reply.turn().reasoning, reply.finish), (BLOCK, "stop"))
 
+    def test_held_reasoning_is_passed_on_no_later_than_the_answer_that_follows(self):
+        first = next(delta for delta in with_leaked_calls([Delta(BLOCK), Delta(text="No.")], ("read",)) if delta.text)
+        self.assertEqual(first.reasoning, BLOCK)
+
     def test_text_flows_as_soon_as_it_cannot_be_a_block(self):
         two_lines = "\n".join(BLOCK.split("\n")[:2])
         for start in (f"```\n{two_lines}\n```\n", f"{two_lines}\nBut", f"```\n{BLOCK[:95]}", f"{BLOCK} So"):

@@ -184,6 +184,28 @@ class TwoProviders(AccountsTest):
                     self.assertEqual(status, 200 if got[-1] else 403)
                 self.assertEqual(tuple(got), expected)
 
+    def test_an_added_providers_key_is_not_forwarded_unless_both_have_one_host(self):
+        self.assertRefused(self.chat(key=WORKS_KEY), 403, "another provider's key")
+        self.assertEqual(self.deepseek.requests, [])
+        self.start(base_url=self.work.url)
+        self.assertIsNone(self.chat(key=WORKS_KEY).error)
+
+    def test_with_only_an_added_key_cursors_own_requests_go_to_that_provider(self):
+        added = {"kimi": ProviderSettings(self.work.url, None, WORKS_KEY)}
+        self.start(added=added)
+        as_cursor = {"key": self.proxy.service.gate.token(), "headers": OUTSIDE}
+        self.assertIsNone(self.chat(model="gpt-4o-mini", **as_cursor).error)
+        self.assertEqual([request["model"] for request in self.work.requests], ["kimi-k3"])
+        self.assertEqual(self.chat(model="deepseek-v4-pro", **as_cursor).status, 403)
+        self.assertEqual(self.sent(model="gpt-4o-mini")["model"], "deepseek-v4-pro")
+        self.start(added=added, model="deepseek-flash")
+        self.assertEqual(self.chat(model="gpt-4o-mini", **as_cursor).status, 403)
+
+    def test_at_kimi_a_turn_with_qwens_ids_is_another_models(self):
+        self.start(added={"kimi": ProviderSettings(self.work.url, None, WORKS_KEY)})
+        item = call(id="call_" + "a1" * 12)
+        self.assertIsNone(self.chat(user(), assistant("", item), result(item), user(), model="kimi-k3").error)
+
     def test_the_refusal_says_how_to_reach_an_added_provider_from_outside(self):
         message = self.chat(model="work/dsv41", headers=OUTSIDE).error["message"]
         self.assertRegex(message, "config set api_key.*token.*config set access_token")

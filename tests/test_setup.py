@@ -67,14 +67,16 @@ class Terminal:
 
 @posix_only
 class Setup(ProxyTest):
-    def setup(self):
+    def setup(self, **variables):
         """The "browser" notes the address that it is given."""
         browser = self.home / "bin" / "browser"
         browser.parent.mkdir(exist_ok=True)
         browser.write_text('#!/bin/sh\necho "$1" > ~/opened\n')
         browser.chmod(0o755)
         self.addCleanup(self.run_command, "stop")
-        terminal = Terminal([*self.command, "setup"], self.home, self.environment(PROXY_PORT="0", BROWSER=str(browser)))
+        terminal = Terminal(
+            [*self.command, "setup"], self.home, self.environment(PROXY_PORT="0", BROWSER=str(browser), **variables)
+        )
         self.addCleanup(terminal.close)
         self.addCleanup(lambda: self.assertNotRegex(terminal.screen, f"Traceback|{KEY}|{TOKEN}"))
         return terminal
@@ -195,6 +197,27 @@ class Setup(ProxyTest):
         eventually((self.home / "starts.jsonl").exists)
         self.assertEqual((terminal.interrupt(), self.config.read_text()), (130, "cors: true # Mine."))
         eventually(lambda: not list(self.home.glob("**/running/*")))
+
+    def test_ctrl_c_in_a_second_run_brings_the_proxy_back_with_its_variables(self):
+        self.install("cloudflared", plan="silent")
+        self.launch(PROXY_DAILY_BUDGET_USD="2").wait_for("Base URL")
+        terminal = self.up_to_the_tunnel()
+        terminal.answer("Which one", "cloudflared")
+        self.last_questions(terminal)
+        eventually((self.home / "starts.jsonl").exists)
+        self.assertEqual(terminal.interrupt(), 130)
+        eventually(lambda: re.search(r"(?s)URL: +http://127.*2.00 of the budget", self.run_command("status")[1]))
+
+    def test_it_refuses_to_begin_if_a_new_proxy_would_lack_the_running_ones_access_token(self):
+        self.launch(PROXY_ACCESS_TOKEN="mine").wait_for("Base URL")
+        self.setup().expect("lack its access_token. Nothing was changed.*config set access_token")
+        self.run_command("config", "set", "access_token", typed="mine\n")
+        self.setup().expect("1. API keys")
+
+    def test_it_says_when_a_variable_would_win_over_the_typed_key(self):
+        terminal = self.setup(PROXY_API_KEY="sk-stale")
+        terminal.answer("API key", KEY)
+        terminal.expect("PROXY_API_KEY still wins over the file")
 
 
 class WithoutATerminal(ProxyTest):

@@ -9,7 +9,7 @@ from deepseek_cursor_proxy.backends.chat.images import BROKEN_IMAGE_NOTE, IMAGE_
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
 
 from .support.accounts import AccountsTest, usage
-from .support.client import KEY, OUTSIDE, assistant, chat_body, result, user
+from .support.client import KEY, OUTSIDE, assistant, chat_body, result, system, user
 from .support.deepseek import FakeDeepSeek, Gate, Say, Silence, call, refuse
 from .support.loopback import eventually
 from .support.pictures import PNG, image
@@ -138,6 +138,26 @@ class Descriptions(VisionTest):
         self.go_on(self.go_on(history))
         self.assertEqual((self.described, self.first_text.endswith(IMAGE_NOTE)), ([], True))
 
+    def test_a_failure_is_forgotten_if_the_model_never_read_its_note(self):
+        history = self.go_on([asks(picture(1))], model="deepseek-flash")
+        self.deepseek.has_money = False
+        self.assertEqual(self.chat(*history).status, 402)
+        self.deepseek.has_money = True
+        self.go_on(history)
+        self.assertIn("Picture 1.", self.first_text)
+
+    def test_look_alike_chats_never_get_each_others_description(self):
+        for number in (1, 2):
+            self.deepseek.will(self.answer, Say(None, "Which file?"))
+            turn = self.chat(asks(picture(number)), model="deepseek-v4-pro:nothink").turn
+        self.sent(system("Plan."), asks(picture(1)), turn, user(), model="deepseek-v4-pro:nothink")
+        self.assertIn("Picture 1.", self.deepseek.messages[1]["content"])
+
+    def test_an_image_that_was_replaced_with_its_words_is_described_anew(self):
+        history = self.go_on([asks(picture(1))])
+        self.go_on([asks(picture(2), words="No, this one."), *history[1:]])
+        self.assertIn("Picture 2.", self.first_text)
+
     def test_a_describer_that_never_answers_is_given_up(self):
         self.deepseek.will(Silence())
         with mock.patch.object(vision, "PATIENCE", 0.05):
@@ -181,6 +201,13 @@ class Choice(VisionTest):
         self.start(vision_model="deepseek-v4-pro")
         self.go_on([asks(picture(1))])
         self.assertLogged("vision_model cannot be used: deepseek-v4-pro cannot see")
+
+    def test_a_named_describer_is_trusted_although_its_family_is_not_known_to_see(self):
+        self.deepseek.rules = lambda raw: None
+        for number, name in enumerate(("deepseek-ocr", "qwen3.5:9b", "glm-ocr")):
+            self.start(provider="vllm", vision_model=name)
+            self.go_on([asks(picture(number))])
+            self.assertEqual(self.described[number]["model"], name)
 
     def test_another_provider_describes_with_its_own_key_but_not_for_a_stranger(self):
         other = FakeDeepSeek(rules=lambda raw: None)

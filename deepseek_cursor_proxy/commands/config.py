@@ -65,6 +65,17 @@ class Draft:
             return str(error)
         return ""
 
+    def winner_over(self, key: str) -> str:
+        """Says which flag, variable or other line keeps this key's line from applying, if one does."""
+        origins = self.settings().origins
+        entry = origins.get("tunnel" if key == "ngrok" else key)
+        entry = next((one for one in (self._run.overrides if self._run else ()) if one.name == key), entry)
+        if entry and sources.is_override(entry):
+            return f"{entry.where} still wins over the file."
+        lines = formats.read_config(sources.decoded(self.text.encode(), self.path), str(self.path))
+        own = [line.where for line in lines if line.name == key]
+        return f"{entry.where} still wins over it." if entry and own and entry.where not in own else ""
+
     def save(self) -> None:
         try:
             replace_private(self.path, self.text.encode())
@@ -96,6 +107,7 @@ def _show(flags: Mapping[str, str], run: Running | None) -> None:
 def _change(flags: Mapping[str, str], run: Running | None, key: str, value: str | None) -> None:
     draft = Draft(flags, run)
     before, was_wrong = draft.text, bool(draft.problem())
+    earlier = None if was_wrong else draft.settings()
     draft.set(key, value)
     if value is None and draft.text == before:
         say(f"{_known(key)} is not set in {draft.path}.")
@@ -103,21 +115,28 @@ def _change(flags: Mapping[str, str], run: Running | None, key: str, value: str 
     # A file with two slips must be mendable one line at a time.
     if (problem := draft.problem()) and not was_wrong:
         raise SettingsError(f"Nothing was changed, because the file would then be wrong. {problem}")
+    for moved in _moved_keys(earlier, draft.settings()) if earlier and not problem else ():
+        say(f"The address changes, so {moved} would go to another host. Give the API key for the new one.")
+        draft.set(moved, _value_for(moved, []))
     draft.save()
     say(f"{'Unset' if value is None else 'Set'} {key} in {draft.path}.")
     if problem:
         say(f"The file does not apply yet. {problem}")
         return
-    settings = draft.settings()
-    winner = next(
-        (one for one in (*(run.overrides if run else ()), *settings.origins.values()) if one.name == key), None
-    )
-    if winner and sources.is_override(winner):
-        say(f"{winner.where} still wins over the file.")
-    elif run and (key in (*NEED_RESTART, "ngrok") or not run.file or not settings.reload_config):
+    if winner := draft.winner_over(key):
+        say(winner)
+    elif run and (key in (*NEED_RESTART, "ngrok") or not run.would_reload(draft.settings())):
         say("It applies after a restart: run `deepseek-cursor-proxy stop`, and start the proxy again.")
     elif run:
         say("The running proxy applies it within two seconds.")
+
+
+def _moved_keys(old: Settings, new: Settings) -> list[str]:
+    """The API keys in the file whose provider has another host now. They must change in the same save."""
+    before = routes_of(old)
+    moved = (route for name, route in routes_of(new).items() if name in before and before[name].host != route.host)
+    entries = (new.origins.get(route.setting("api_key")) for route in moved)
+    return [entry.name for entry in entries if entry and not sources.is_override(entry)]
 
 
 def _known(typed: str) -> str:

@@ -3,7 +3,7 @@
 import glob
 import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ..errors import SetupError
@@ -24,7 +24,8 @@ LOCK_WAIT = 10  # In seconds. A running proxy holds the lock only for a moment.
 
 def status(flags: Mapping[str, str], as_json: bool) -> int:
     run = running.find(flags)
-    report: JsonObject = report_of(run, run.state()) if run else {"running": False}
+    state = run.state() if run else {}
+    report: JsonObject = report_of(run, state) if run else {"running": False}
     if as_json:
         say(*json.dumps(report, indent=2).split("\n"))
     elif not run:
@@ -34,7 +35,7 @@ def status(flags: Mapping[str, str], as_json: bool) -> int:
         facts = {
             "Status": report["status_url"],
             "Base URL": report["base_url"] or "there is none now",
-            "API key": report["token"] or report["api_key"],
+            "API key": key_to_enter(report, state),
             "Models": ", ".join(report["models"]),
             "Today": ""
             if cost is None
@@ -69,6 +70,16 @@ def report_of(run: Running, state: JsonObject) -> JsonObject:
         ],
         "problem": problems[0] if problems else None,
     }
+
+
+def key_to_enter(report: JsonObject, state: JsonObject) -> str:
+    """The token alone if it serves every provider. The state's own words leave the token out."""
+    token, words = report["token"] or "", report["api_key"] or ""
+    return (
+        token
+        if token and state.get("holds_main_key")
+        else words.replace(access.HIDDEN_TOKEN, token or access.HIDDEN_TOKEN)
+    )
 
 
 def stop(flags: Mapping[str, str]) -> int:
@@ -107,6 +118,13 @@ def reset_access(settings: Settings) -> None:
     if settings.access_token:
         say("Access is reset, but the access_token setting still decides who may call.")
     elif settings.held_key:
-        say("The old token no longer works. Stop the proxy and start it again, to get a new one.")
+        say("The old token no longer works. `deepseek-cursor-proxy status` shows the new one.")
     else:
         say("Access is reset. The next API key that DeepSeek answers through the public URL will own it.")
+
+
+def warn_of_another_store(flags: Mapping[str, str], settings: Settings) -> None:
+    """Erasing acts only on the store that the user's settings name, and never on one that was merely found."""
+    with suppress(SetupError):
+        if (run := running.find(flags)) and run.store and Path(run.store) != settings.reasoning_content_path:
+            say(f"The running proxy has another store. To reach it, add --reasoning-content-path {run.store}")

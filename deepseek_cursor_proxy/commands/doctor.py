@@ -166,6 +166,9 @@ class _Checks:
         return key
 
     def access(self) -> str:
+        for entry in self._run.overrides if self._run else ():
+            if entry.name in ("api_key", "access_token") and entry.name not in self._settings.origins:
+                raise CheckSkipped(f"{entry.where} of the running proxy decides that, and doctor cannot read it")
         if self._settings.held_key:
             return "the proxy holds the key, so Cursor needs an access_token, or the token that `status` shows"
         Gate(self._settings).admit(Caller(self._api_key, is_local=False))

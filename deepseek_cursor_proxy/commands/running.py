@@ -38,12 +38,20 @@ class Running(NamedTuple):
     overrides: tuple[Entry, ...] = ()  # Its flags and variables. A secret has no text.
     file: Path | None = None
 
+    @property
+    def _headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.stop_secret}"}
+
     def state(self) -> JsonObject:
         """What its status page shows."""
-        return ask_locally(self.address, "/status.json", timeout=10)
+        return ask_locally(self.address, "/status.json", 10, self._headers)
 
     def is_alive(self) -> bool:
         return _run_id_at(self.address) == self.run_id
+
+    def would_reload(self, settings: Settings) -> bool:
+        """Whether a config file with these settings applies to it at all."""
+        return bool(self.state().get("reloads_config")) and settings.backend == self.backend
 
     def stop(self) -> None:
         """Ask it to stop as on Ctrl-C, and wait until it has. No process is ever signalled."""
@@ -53,7 +61,7 @@ class Running(NamedTuple):
                 " here. Press Ctrl-C in its terminal, or run `deepseek-cursor-proxy autostart off`."
             )
         with suppress(UpstreamError):
-            fetch(f"http://{self.address}/stop", {"Authorization": f"Bearer {self.stop_secret}"}, {}, timeout=10)
+            fetch(f"http://{self.address}/stop", self._headers, {}, timeout=10)
         file = self.file
         if not wait_until(lambda: not (found := _read(file)) or found.run_id != self.run_id, _STOP_SECONDS):
             raise CheckFailed(f"The proxy on {self.address} has not stopped yet. Its log may say why.")
@@ -126,7 +134,12 @@ def settings_of(
 
 
 def with_config_of(flags: Mapping[str, str], run: Running | None) -> Mapping[str, str]:
-    return {"config": run.config, **flags} if run and run.config and Path(run.config).exists() else flags
+    is_inherited = run and run.config and Path(run.config).exists() and not _names_a_config(flags)
+    return {**flags, "config": run.config} if run and is_inherited else flags
+
+
+def _names_a_config(flags: Mapping[str, str]) -> bool:
+    return bool(flags.get("config") or any(map(environ.get, sources.CONFIG_VARIABLES)))
 
 
 def version_problem(state: JsonObject) -> str:
@@ -148,11 +161,12 @@ def _overrides(settings: Settings) -> Iterator[Entry]:
 
 
 def _fits(run: Running, flags: Mapping[str, str]) -> bool:
-    port, backend, config = (flags.get(name, "").strip().lower() for name in ("port", "backend", "config"))
+    port, backend = (flags.get(name, "").strip().lower() for name in ("port", "backend"))
+    config = sources.config_path(flags, environ).resolve() if run.config and _names_a_config(flags) else None
     return (
         port in ("", "0", run.address.rpartition(":")[2])
         and (not run.backend or backend in ("", run.backend))
-        and (not (run.config and config) or sources.config_path(flags, {}).resolve() == Path(run.config).resolve())
+        and (not config or config == Path(run.config).resolve())
     )
 
 
@@ -164,6 +178,6 @@ def _run_id_at(address: str) -> str:
 def _read(file: Path) -> Running | None:
     with suppress(OSError, ValueError, TypeError, KeyError):
         saved = parse_object(file.read_text(encoding="utf-8"))
-        known = {name: str(saved[name]) for name in Running._fields[:6]}
-        return Running._make((*known.values(), tuple(Entry(*entry) for entry in saved["overrides"]), file))
+        texts = [str(saved[name]) for name in ("address", "run_id", "stop_secret", "backend", "config", "store")]
+        return Running._make((*texts, tuple(Entry(*entry) for entry in saved["overrides"]), file))
     return None

@@ -16,7 +16,7 @@ from ..backends.chat import checks
 from ..errors import CheckFailed, SettingsError, SetupError, UpstreamError, config_command, redact
 from ..routes import routes_of
 from ..settings import sources
-from ..settings.schema import NEED_RESTART, Settings
+from ..settings.schema import DECLARATIONS, NEED_RESTART, Settings
 from ..system import processes
 from ..system.cancellation import wait_until
 from ..system.jsontext import member, members
@@ -59,9 +59,12 @@ def setup(flags: Mapping[str, str]) -> int:
 class _Setup:
     def __init__(self, flags: Mapping[str, str], run: Running | None) -> None:
         self._run = run
-        # A proxy that has to be started again keeps the flags that it had.
-        kept = {one.name: one.text for one in (run.overrides if run else ()) if one.text and one.where.startswith("--")}
-        self._flags = {**kept, **running.with_config_of(flags, run)}
+        # A proxy that has to be started again keeps its flags, and the variables that this terminal lacks.
+        overrides = [one for one in (run.overrides if run else ()) if one.where not in os.environ]
+        kept = {one.name: one.text for one in overrides if one.text and one.name in DECLARATIONS}
+        self._flags = self._old_flags = {**kept, **running.with_config_of(flags, run)}
+        _refuse_to_lose([one.name for one in overrides if one.name not in kept], self._flags)
+        self._has_stopped_it = False
         self._draft = Draft(self._flags, run)
         self._authtoken = ""
 
@@ -92,12 +95,13 @@ class _Setup:
             draft.set("chat_titles", str(wants_titles).lower())
         is_automatic = _yes("Start the proxy at every login?", was_automatic or not self._run)
 
+        undo.callback(self._bring_back, autostart if was_automatic else None)
         undo.callback(draft.undo)
         draft.save()
         if self._authtoken and (complaint := ngrok.add_authtoken(self._authtoken)):
             raise CheckFailed(f"ngrok did not take the authtoken, so nothing was changed: {complaint}")
         if was_automatic and not is_automatic:
-            undo.callback(autostart.run, "on", self._flags)
+            self._has_stopped_it = True
             autostart.run("off", {})
         try:
             run = self._started(before, autostart if is_automatic else None, was_automatic, undo)
@@ -121,6 +125,8 @@ class _Setup:
             earlier = self._draft.text
             self._draft.set(key, api_key)
             if self._works(name, api_key):
+                if not self._draft.problem() and (winner := self._draft.winner_over(key)):
+                    say(f"   {winner} Remove it, or the proxy will not use this key.")
                 return
             self._draft.text = earlier
         if route and route.setup.held_key and not name:
@@ -136,7 +142,7 @@ class _Setup:
             return may_ask and is_unreachable and _yes("Keep this key without the check?", False)
         with suppress(UpstreamError):
             try:
-                if route.provider.is_deepseek:
+                if route.provider.has_deepseeks_form:
                     say(f"   Balance: {checks.check_balance(route, api_key)}")
             except CheckFailed as error:
                 say(f"   {error}")
@@ -190,10 +196,11 @@ class _Setup:
         if run and run.is_alive():
             state = run.state()
             has_changed = any(getattr(before, key) != getattr(settings, key) for key in NEED_RESTART)
-            is_stuck = member(state, "tunnel").get("state") == "failed" or not settings.reload_config
+            is_stuck = member(state, "tunnel").get("state") == "failed" or not run.would_reload(settings)
             if not (has_changed or is_stuck or running.version_problem(state) or (autostart and not was_automatic)):
                 time.sleep(_SETTLE_SECONDS)
                 return run
+            self._has_stopped_it = True
             if run.file or not autostart:  # `autostart on` replaces an earlier release that it started.
                 run.stop()
         try:
@@ -205,7 +212,9 @@ class _Setup:
             say(f"   {error}", "   It starts now all the same.")
             autostart = None
         if not autostart:
-            undo.callback(start_in_background(self._flags, settings).terminate)
+            process = start_in_background(self._flags, settings)
+            undo.callback(process.wait)  # The earlier proxy needs its port back.
+            undo.callback(process.terminate)
             say(f"   It runs in the background until `deepseek-cursor-proxy stop`. Its log is {running.log_file()}")
         wait_until(lambda: (found := running.find(self._flags)) and found.file, _START_SECONDS)
         if not (started := running.find(self._flags)) or not started.file:
@@ -213,6 +222,28 @@ class _Setup:
             errors = re.findall(r"(?m)^error: (.*)", log.read_text("utf-8", "replace") if log.exists() else "")
             raise CheckFailed(f"The proxy has not started. {errors[-1] if errors else f'{log} may say why.'}")
         return started
+
+    def _bring_back(self, autostart: Autostart | None) -> None:
+        """Start the proxy that was running before, with the config file as it was."""
+        if self._has_stopped_it and autostart:
+            autostart.run("on", self._old_flags)
+        elif self._has_stopped_it:
+            start_in_background(self._old_flags, running.settings_of(self._old_flags, None, is_quiet=True))
+            say("", "The proxy that was running is started again, in the background.")
+
+
+def _refuse_to_lose(inherited: Sequence[str], flags: Mapping[str, str]) -> None:
+    """Secrets cannot be handed to a new proxy. One that silently lacked its access_token would let strangers in."""
+    public = {
+        name: text for name, text in flags.items() if name not in DECLARATIONS or not DECLARATIONS[name].is_secret
+    }
+    available = running.settings_of(public, None, is_quiet=True).origins
+    for name in (*inherited, *(flags.keys() - public.keys())):
+        if name not in available:
+            raise SettingsError(
+                f"`setup` may have to start the proxy anew, which would then lack its {name}. Nothing was changed."
+                f" Put it into the config file with {config_command(name)}, and run `setup` again."
+            )
 
 
 def _prove(run: Running) -> None:
@@ -239,7 +270,7 @@ def _finish(run: Running) -> None:
         if is_local
         else ("Add a custom model", "OpenAI API Key", "Override OpenAI Base URL")
     )
-    values = (" or ".join(report["models"][:2]), report["token"] or report["api_key"], report["base_url"])
+    values = (" or ".join(report["models"][:2]), control.key_to_enter(report, state), report["base_url"])
     where = (
         "Enter these in your client:"
         if is_local

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..clients import custom_tools
 from ..clients.mirror import comparable_text, without_mirror
-from ..messages import Call, Message
+from ..messages import Call, Memo, Message
 from ..system.jsontext import parse_object
 from . import fingerprints
 from .fingerprints import Located, Position, meaning
@@ -28,6 +28,11 @@ class StoredReply(NamedTuple):
     is_interrupted: bool = False  # Stop, a broken stream or the token limit ended it.
     id: int | None = None  # It is None until the reply has been written.
     used_at: int = 0
+
+    @property
+    def payload(self) -> tuple[str | None, Memo]:
+        """What a turn would get from it. Replies that differ in this dispute each other."""
+        return self.turn.reasoning, self.turn.memo
 
 
 # Gives the replies under each fingerprint, oldest first. An empty list means that some are there but cannot be read.
@@ -56,7 +61,7 @@ class Turn(NamedTuple):
     reply: StoredReply | None = None
     rung: Rung | None = None
     is_foreign: bool = False  # Its ids say that another model made it, so it may only repeat a discarded reply.
-    dispute: frozenset[str | None] = frozenset()  # The reasonings that fit it. A lower rung may choose among these.
+    dispute: frozenset[object] = frozenset()  # The payloads that fit it. A lower rung may choose among these.
 
 
 def begins(turn: Message, reply: StoredReply) -> bool:
@@ -124,11 +129,11 @@ def match_on(rung: Rung, turns: list[Turn], lookup: Lookup) -> list[Turn]:
     for turn, own, rivals in sought:
         if not (candidates := _fitting(turn, rung.fits, own, found, taken)):
             continue
-        reasonings = {
-            reply.turn.reasoning for reply in (*candidates, *_fitting(turn, begins_with_same_ids, rivals, found, taken))
+        payloads = {
+            reply.payload for reply in (*candidates, *_fitting(turn, begins_with_same_ids, rivals, found, taken))
         }
-        if len(reasonings) > 1:
-            changed[turn.at] = turn._replace(dispute=frozenset(reasonings))
+        if len(payloads) > 1:
+            changed[turn.at] = turn._replace(dispute=frozenset(payloads))
         elif all(found.get(rival, True) for rival in rivals) and _is_evidence(turn, rung, candidates[-1]):
             claims[turn.at] = (turn, candidates)
     for turn, reply in _settled(list(claims.values()), rung):
@@ -154,7 +159,7 @@ def _fitting(
         for fingerprint in wanted
         for reply in found.get(fingerprint, ())
         if reply.id not in taken
-        and (not turn.dispute or reply.turn.reasoning in turn.dispute)
+        and (not turn.dispute or reply.payload in turn.dispute)
         and (fits is None or fits(turn.message, reply))
     ]
 

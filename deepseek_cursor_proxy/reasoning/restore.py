@@ -38,9 +38,8 @@ class Restorer:
     def __init__(self, store: ReplyStore, settings: Settings, in_progress: InProgress) -> None:
         self._store = store
         self._strategy = settings.missing_reasoning_strategy
-        self._in_progress = (
-            in_progress  # After Stop, the next request can arrive before we notice that the client left.
-        )
+        # After Stop, the next request can arrive before we notice that the client has left.
+        self._in_progress = in_progress
         self._holds_keys = bool(settings.held_key or settings.added)
         self._held_scope = fingerprints.scope_of(settings.held_key or _NO_KEY)
 
@@ -67,7 +66,9 @@ class Restorer:
         # 3. Give the matched turns their reasoning, and decide about those that are left without any.
         turns = ladder.restored(turns)
         bare = [turn for turn in turns if not turn.reply and not (turn.message.reasoning or "").strip()]
-        lost = self._lost(bare, messages, plan) if bare and plan.thinking.enabled else []
+        lost = (
+            self._not_let_go(missing.needing_reasoning(bare, messages, plan)) if bare and plan.thinking.enabled else []
+        )
         verdict = missing.decide(bare, lost, messages, plan, self._strategy)
         if verdict.is_recovered:  # The marks have fingerprints of their own, so they hide no reasoning that turns up.
             self._store.save(Record(Message("assistant"), [_marks(turn)[0] for turn in lost]))
@@ -85,32 +86,38 @@ class Restorer:
             return located, turns
 
         # The client has changed something, or some turns are not ours, or they were made under an earlier API key.
-        scopes, rungs = self._scopes(caller), ladder.LOWER_RUNGS
-        for scope in scopes[1:]:
-            earlier = fingerprints.locate(messages, scope, model_settings).positions
-            turns = [
-                turn if turn.reply else turn._replace(positions=(*turn.positions, earlier[turn.at])) for turn in turns
-            ]
-        if self._store.has_format_1_rows():
-            rungs = format_1.all_rungs(messages, turns, model_settings)
-        # Copy before querying: a reply that is saved in between is then in the copy, the store, or both.
-        unsaved = [
-            _record(reply, its_plan, position)
-            for reply, (its_plan, position) in self._in_progress.copy().items()
-            if reply.has_started and position.scope in scopes
-        ]
+        scopes = self._scopes(caller)
+        for earlier_scope in scopes[1:]:
+            turns = _also_at(turns, fingerprints.locate(messages, earlier_scope, model_settings))
+        has_old_rows = self._store.has_format_1_rows()
+        rungs = format_1.all_rungs(messages, turns, model_settings) if has_old_rows else ladder.LOWER_RUNGS
+        if len(scopes) > 1:  # So far the first rung has run only under the present API key.
+            rungs = (ladder.EXACT, *rungs)
+        lookup = partial(self._store.find, in_progress=self._unsaved(scopes))
         turns = missing.with_foreign_marked(turns, messages, plan)
-        for rung in (ladder.EXACT, *rungs) if scopes[1:] else rungs:
-            turns = ladder.match_on(rung, turns, partial(self._store.find, in_progress=unsaved))
+        for rung in rungs:
+            turns = ladder.match_on(rung, turns, lookup)
         return located, turns
 
-    def _lost(self, bare: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
-        """A turn without reasoning is lost unless it needs none, or the user has already let it go."""
-        marked = [(turn, _marks(turn)) for turn in missing.needing_reasoning(bare, messages, plan)]
-        found = self._store.find([mark for _, marks in marked for mark in marks])
-        recovered = {marks[0]: reply for _, marks in marked for mark in marks for reply in found.get(mark, ())}
-        self._store.note_use(recovered.values(), {mark: one for mark, one in recovered.items() if mark not in found})
-        return [turn for turn, marks in marked if marks[0] not in recovered]
+    def _unsaved(self, scopes: Sequence[bytes]) -> list[Record]:
+        """Call this before querying: a reply that is saved in between is then in the result, the store, or both."""
+        return [
+            _record(reply, plan, position)
+            for reply, (plan, position) in self._in_progress.copy().items()
+            if reply.has_started and position.scope in scopes
+        ]
+
+    def _not_let_go(self, turns: Sequence[Turn]) -> list[Turn]:
+        """`[recover]` stores a mark for each turn that it lets go. Finding one renews it, under the present API key."""
+        found = self._store.find([mark for turn in turns for mark in _marks(turn)])
+        lost, renewed = [], {}
+        for turn in turns:
+            if records := [record for mark in _marks(turn) for record in found.get(mark, ())]:
+                renewed[_marks(turn)[0]] = records[-1]
+            else:
+                lost.append(turn)
+        self._store.note_use(renewed.values(), {mark: one for mark, one in renewed.items() if mark not in found})
+        return lost
 
     @contextmanager
     def saving(self, plan: Plan, restoration: Restoration, reply: Reply) -> Iterator[Callable[[], None]]:
@@ -162,6 +169,13 @@ def _record(reply: Reply, plan: Plan, position: Position) -> Record:
     turn = stored_turn(reply, plan)
     own = fingerprints.of_reply(position, turn)  # The first is the exact one, which only the newest reply keeps.
     return Record(turn, own, is_interrupted=reply.finish in ("", "length"), replaces=own[0])
+
+
+def _also_at(turns: Sequence[Turn], located: Located) -> list[Turn]:
+    """The unmatched turns are to be sought at these positions too."""
+    return [
+        turn if turn.reply else turn._replace(positions=(*turn.positions, located.positions[turn.at])) for turn in turns
+    ]
 
 
 def _marks(turn: Turn) -> list[bytes]:

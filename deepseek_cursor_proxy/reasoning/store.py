@@ -11,9 +11,9 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from ..messages import Call, Message
+from ..messages import NO_MEMO, Call, Memo, Message
 from ..system.database import Database, StoreUnavailable
-from ..system.jsontext import utf8
+from ..system.jsontext import encode, parse, utf8
 from . import format_1
 from .fingerprints import of_note
 from .ladder import StoredReply
@@ -44,7 +44,7 @@ class Record:
                 self.is_interrupted,
                 len(self.turn.reasoning or ""),
                 _encoded(self.turn),
-                utf8(self.turn.memo),
+                None if self.turn.memo == NO_MEMO else encode(self.turn.memo._asdict()),
             ),
         ).lastrowid
         connection.execute("DELETE FROM reply_keys WHERE key = ?", (self.replaces,))
@@ -146,7 +146,7 @@ class ReplyStore:
         replies = {}
         for id, used_at, is_interrupted, encoded, memo in self._select(_REPLIES, ids):
             try:
-                turn = _decoded(encoded)._replace(memo=memo.decode()) if memo else _decoded(encoded)
+                turn = _decoded(encoded)._replace(memo=_memo_of(memo)) if memo else _decoded(encoded)
                 replies[id] = StoredReply(turn, is_interrupted, id, int(used_at))
             except (ValueError, LookupError, TypeError, AttributeError):
                 if id not in self._reported:
@@ -202,6 +202,11 @@ def _encoded(turn: Message) -> bytes:
     """A checksum and the turn's texts. Every request reads all its turns, and JSON would take five times as long."""
     texts = _SEPARATOR.join(map(utf8, (turn.reasoning or "", turn.text, *chain.from_iterable(turn.calls))))
     return _SEPARATOR + crc32(texts).to_bytes(4, "big") + texts
+
+
+def _memo_of(column: bytes) -> Memo:
+    memo = Memo(**parse(column.decode()))
+    return memo._replace(images=tuple((name, text) for name, text in memo.images))
 
 
 def _decoded(row: bytes) -> Message:

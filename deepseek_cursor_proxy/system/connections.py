@@ -175,10 +175,10 @@ def fetch(url: str, headers: Mapping[str, str], body: JsonObject | None = None, 
         return Fetched(exchange.response, exchange.body(limit=16 * MIB))  # A gateway lists hundreds of models.
 
 
-def ask_locally(address: str, path: str, timeout: float = 2) -> JsonObject:
+def ask_locally(address: str, path: str, timeout: float = 2, headers: Mapping[str, str] | None = None) -> JsonObject:
     """The JSON that a program on this machine serves, or nothing."""
     try:
-        answer = fetch(f"http://{address}{path}", {}, timeout=timeout)
+        answer = fetch(f"http://{address}{path}", headers or {}, timeout=timeout)
     except (UpstreamError, ValueError):
         return {}
     return answer.json if answer.response.status == 200 else {}

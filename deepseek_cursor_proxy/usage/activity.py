@@ -1,6 +1,6 @@
 """What this run of the proxy has seen: running and recent requests, failures that last, and Cursor's last arrival.
 
-It outlives a change of the settings. web/state.py makes the status page's notices from it.
+It outlives a change of the settings. web/notices.py makes the status page's notices from it.
 """
 
 import json

@@ -140,7 +140,7 @@ def _prompt_of(attempt: Attempt, located: Located, reply: Reply) -> bytes:
         "effort": plan.thinking,
         "system": ([message.text for message in at_top if message.role == "system"], plan.request.response_format),
         "tools": () if plan.tools.choice == "none" else plan.tools.definitions,
-        "context": reply.memo.get("cut"),
+        "context": reply.memo.cut,
     }
     return b"".join(crc32(utf8(repr(opening[cause]))).to_bytes(STEP_SIZE, "big") for cause in _OPENING) + located.steps
 

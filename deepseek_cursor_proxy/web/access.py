@@ -10,13 +10,14 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from ..errors import ProxyError, SetupError, config_command
-from ..routes import Caller
+from ..routes import Caller, routes_of
 from ..settings.schema import Settings
 from ..system.files import beside, create_private
 from ..system.jsontext import utf8
 
 log = logging.getLogger(__name__)
 
+HIDDEN_TOKEN = "the token that `deepseek-cursor-proxy status` shows"
 _LOOPBACK_NAME = r"(?:localhost|127(?:\.[0-9]{1,3}){3}|\[::1\])(?::[0-9]+)?"
 _FORWARDING_HEADER = re.compile(
     r"x-forwarded-|forwarded$|via$|x-real-ip$|true-client-ip$|cf-|cdn-loop$|tailscale-", re.IGNORECASE
@@ -68,6 +69,8 @@ class Gate:
         self._holds_main_key = bool(settings.held_key)
         self._holds_any_key = bool(settings.held_key or settings.added)
         self._allowed = [_digest(token) for token in settings.access_token]
+        main, *added = routes_of(settings).values()
+        self._foreign = [_digest(key) for route in added if (key := route.setup.held_key) and route.host != main.host]
         self.uses_token = self._holds_any_key and not self._allowed
         self._claim_file = beside(settings.reasoning_content_path, "owner")
         self._token_file = beside(settings.reasoning_content_path, "token")
@@ -94,17 +97,22 @@ class Gate:
             )
         if not self._holds_any_key:
             return f"your {provider} API key"
-        token = self.token() if is_shown else "the token that `deepseek-cursor-proxy status` shows"
+        token = self.token() if is_shown else HIDDEN_TOKEN
         if self._holds_main_key:
             return f"{token} (on this machine, any key will do)"
-        return f"your {provider} API key. From outside, the added providers need this instead: {token}"
+        return (
+            f"your {provider} API key. From outside, the added providers need this instead: {token}"
+            f" (to keep {provider} and your open chats with it, first run {config_command('api_key')})"
+        )
 
     def admit(self, caller: Caller, is_model_list: bool = False) -> Caller:
         """The caller with what they may do. It raises if that is nothing."""
         key = caller.presented_key
-        # The token is never forwarded, not even after the key that it stood for has been removed.
+        # The token is never forwarded, not even after the key that it stood for has been removed. Nor is the key
+        # of an added provider, which people also enter in their client.
         is_token = bool(key) and _is_among(key, [_digest(_read(self._token_file))])
-        caller = caller._replace(forwarded_key="" if self._holds_main_key or is_token else key)
+        is_withheld = self._holds_main_key or is_token or _is_among(key, self._foreign)
+        caller = caller._replace(forwarded_key="" if is_withheld else key)
         if self._allowed:
             if not _is_among(key, self._allowed):
                 advice = (

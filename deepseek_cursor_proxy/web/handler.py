@@ -161,7 +161,7 @@ class Handler(BaseHTTPRequestHandler):
             return self._send_json(200 if health["status"] == "ok" else 503, health)
         if endpoint.name == "status":
             self._common_headers = status.HEADERS  # These replace the CORS headers, which the page must never get.
-            if not self._caller.is_local:
+            if not (self._caller.is_local or self._has_run_secret()):
                 raise ProxyError(403, "access_denied", "The status page opens only on the proxy's own machine.")
             return self._send(200, *status.resource(endpoint.argument, self.server, service, self._own_url()))
         if endpoint.name == "stop":
@@ -175,9 +175,12 @@ class Handler(BaseHTTPRequestHandler):
             return self._send_json(*service.backend.serve_sessions(method, endpoint.argument, self._read_body))
         self._serve_chat(endpoint.argument)
 
+    def _has_run_secret(self) -> bool:
+        """Our commands read it from a private file. They do not count as local if `host` is a network address."""
+        return hmac.compare_digest(utf8(self._caller.presented_key), self.server.stop_secret.encode())
+
     def _serve_stop(self) -> None:
-        is_known = hmac.compare_digest(utf8(self._caller.presented_key), self.server.stop_secret.encode())
-        if not (is_known and self._caller.is_local):
+        if not self._has_run_secret():
             raise ProxyError(403, "access_denied", "Only `deepseek-cursor-proxy stop` on its machine stops the proxy.")
         self._send_json(200, {"ok": True})
         self.server.is_asked_to_stop = True

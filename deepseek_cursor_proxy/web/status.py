@@ -2,8 +2,10 @@
 
 import json
 import pkgutil
+from contextlib import suppress
 
 from .. import __version__
+from ..errors import SetupError
 from ..system.database import StoreUnavailable
 from ..system.jsontext import JsonObject
 from ..usage.budget import WARNING_SHARE
@@ -42,11 +44,15 @@ def _state(server: Server, service: Service, local_url: str, listed_chats: int) 
         tunnel = tunnel | {"kind": settings.tunnel, "state": "starting"}
     url = local_url if tunnel["state"] == "off" else tunnel["url"]  # Cursor cannot use the local one.
     backend.look_around()
+    with suppress(SetupError):
+        service.gate.token()  # After --reset-access this makes the new one, which `status` then reads from its file.
     description, activity, totals = backend.describe(), accountant.activity, _totals(accountant.ledger, listed_chats)
     balances = (notices.balance_of(route, service, totals.get("usage", ())) for route in backend.routes.values())
     return {
         "version": __version__,
         **{name: getattr(description, name) for name in ("provider", "models", "model_hint", "is_for_cursor")},
+        "backend": settings.backend,
+        "reloads_config": settings.reload_config,
         "is_stopping": server.is_stopping,
         "settings_problem": server.settings_problem,
         "health": backend.health(),
@@ -55,6 +61,7 @@ def _state(server: Server, service: Service, local_url: str, listed_chats: int) 
         "local_url": f"{local_url}/v1",
         "api_key": service.gate.key_to_enter(description.provider, is_shown=False),
         "uses_token": service.gate.uses_token,
+        "holds_main_key": bool(settings.held_key),
         "cursor_arrived_at": activity.arrival.at,
         "last_from_cursor": activity.last_from_cursor,
         "today": accountant.ledger.today(),

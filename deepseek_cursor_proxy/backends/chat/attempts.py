@@ -10,7 +10,7 @@ from contextlib import closing
 
 from ...errors import ClientLeft, ProxyError, UpstreamError
 from ...limits import Limits
-from ...messages import Attempt, Delta, Plan, Reply
+from ...messages import Attempt, Delta, Memo, Plan, Reply
 from ...reasoning.fingerprints import typed_words
 from ...system.cancellation import Cancellation
 from ...system.jsontext import encode
@@ -33,6 +33,7 @@ class Attempts:
     """The attempts at one request."""
 
     def __init__(self, may_repair: bool, limits: Limits, cancellation: Cancellation) -> None:
+        self.has_output = False  # Whether the current attempt has given any.
         self._may_repair = may_repair
         self._limits = limits
         self._cancellation = cancellation
@@ -40,34 +41,29 @@ class Attempts:
         self._mended = 0
         self._deadline = 0.0  # For passing faults. It starts with the first attempt that meets one.
         self._backoff = limits.first_backoff
-        self._has_output = False  # Whether the current attempt has given any.
         self._stall: Delta | None = None  # The finish of an answer that the current attempt is asked to continue.
 
     def answer(self, plan: Plan, fit: Fit | None = None) -> Deltas:
         first, noted = plan, set[str]()
         while True:
-            fitted = (yield from fit(plan)) if fit else plan
-            if self._may_repair:
-                fitted, memo = context.with_cut(fitted)
-                fitted = repairs.without_loops(fitted)
-                yield Delta(memo=memo)
+            fitted = yield from self._fitted(plan, fit)
             yield from (Delta(note=note) for note in fitted.notes if note not in first.notes and note not in noted)
             noted.update(fitted.notes)
 
-            attempt, self._has_output = Attempt(fitted, body_of(fitted)), False
-            yield Delta(attempt=attempt, memo={"maker": maker_of_details(plan)} if plan.family.has_details else None)
+            attempt, self.has_output = Attempt(fitted, body_of(fitted)), False
+            yield Delta(attempt=attempt)
             self._cancellation.note_attempt()
             try:
                 retry = yield from self._relay(attempt, plan)
             except UpstreamError as error:
                 self._cancellation.check()
-                retry = None if self._has_output else self._after_failure(attempt, plan, error)
-                if not retry and self._stall and not self._has_output:  # The answer stands as the model ended it.
+                retry = None if self.has_output else self._after_failure(attempt, plan, error)
+                if not retry and self._stall and not self.has_output:  # The answer stands as the model ended it.
                     yield self._stall._replace(note=f"it did not go on: {error.message}")
                 elif not retry:
                     raise
             finally:
-                if self._has_output:  # The provider has accepted whatever was mended.
+                if self.has_output:  # The provider has accepted whatever was mended.
                     _remember(first, plan)
             if not retry:
                 return
@@ -75,13 +71,24 @@ class Attempts:
             self._cancellation.sleep(retry.wait)
             plan = retry.plan
 
+    def _fitted(self, plan: Plan, fit: Fit | None) -> Generator[Delta, None, Plan]:
+        """The plan as the model can take it. The deltas say what the reply must remember for the next step."""
+        plan = (yield from fit(plan)) if fit else plan
+        if plan.family.has_details:
+            yield Delta(memo=Memo(maker=maker_of_details(plan)))
+        if not self._may_repair:
+            return plan
+        plan, memo = context.with_cut(plan)
+        yield Delta(memo=memo)
+        return repairs.without_loops(plan)
+
     def _relay(self, attempt: Attempt, plan: Plan) -> Generator[Delta, None, Retry | None]:
         """Pass one attempt's deltas on. If it is to be followed by another, hold its finish back and say how."""
         mends = self._may_repair and plan.family.is_repaired
         offered = plan.tools.offered if mends and plan.family.leaks_markup else ()
         watches_for_stall = mends and not self._stall and repairs.may_stall(plan)
         written, has_answer, retry = Reply(), bool(self._stall), None
-        written.memo = {"maker": maker_of_details(plan)}
+        written.memo = Memo(maker=maker_of_details(plan))
         separator = "\n\n" if self._stall else ""
         with closing(_exchange(attempt, self._cancellation)) as deltas:
             for delta in with_leaked_calls(
@@ -94,7 +101,7 @@ class Attempts:
                     written.add(delta)
                 if delta.finish:
                     attempt.usage = delta.usage
-                    is_empty = not (self._has_output or delta._replace(finish="").has_output)
+                    is_empty = not (self.has_output or delta._replace(finish="").has_output)
                     if is_empty and delta.finish == "stop" and not (self._stall or plan.may_be_empty):
                         raise UpstreamError(f"{plan.route.title} sent an empty answer. Send the message again.")
                     if mends and not has_answer:
@@ -103,13 +110,15 @@ class Attempts:
                         retry = self._if_affordable(attempt, "stall", repairs.after_stall(plan, written.turn()))
                         self._stall = Delta(finish="stop", envelope=delta.envelope) if retry else None
                     delta = _ending(delta, retry, has_answer, plan)
-                self._has_output = self._has_output or delta.has_output
+                self.has_output = self.has_output or delta.has_output
                 yield delta
         return retry
 
     def _after_failure(self, attempt: Attempt, plan: Plan, error: UpstreamError) -> Retry | None:
         attempt.is_billed = bool(attempt.usage) or (attempt.is_billed and not error.is_refusal)
-        mended = repairs.after_refusal(plan, attempt, error) or context.after_overflow(plan, error)
+        mended = repairs.after_refusal(plan, attempt, error)
+        if not (mended or self._stall):  # Our own request to go on would make the current round look like an old one.
+            mended = context.after_overflow(plan, error)
         if mended and self._may_repair and self._mended < MAX_MENDED:
             self._mended += 1
             return self._if_affordable(attempt, "refusal", mended)

@@ -36,7 +36,7 @@ class ChatBackend:
         names.default_choice(self.routes, settings)  # A slip in the `model` setting shows now, and not in a chat.
 
     def choose(self, request: ChatRequest) -> Plan:
-        route, model, is_stand_in = names.choose(request.model, self.routes, self._settings)
+        route, model, is_stand_in = names.choose(request.model, request.caller, self.routes, self._settings)
         route.api_key_for(request.caller)  # This refuses a caller who may not use the route.
         family, label = family_of(model.name), route.label(model.name)
         asked = model.thinking.over(_from_cursor_params(request)).over(request.thinking)
@@ -62,15 +62,18 @@ class ChatBackend:
 
     def send(self, plan: Plan, notebook: Notebook, cancellation: Cancellation) -> Deltas:
         describer = Describer(self.choose, self._attempts, self._settings, notebook, cancellation)
-        api_key = plan.route.api_key_for(plan.request.caller)
+        attempts, api_key = self._attempts(cancellation), plan.route.api_key_for(plan.request.caller)
         try:
-            yield from self._attempts(cancellation).answer(plan, describer.with_images_fitted)
+            yield from attempts.answer(plan, describer.with_images_fitted)
         except UpstreamError as error:
             if error.cause in OUTAGES and (other := self._other_model(plan)):
                 error.message += f" To go on with this chat now, choose {other} in your client."
             if error.cause == "money":
                 enquiries.ask_for_balance(plan.route, api_key)
             raise
+        finally:
+            if attempts.has_output:
+                describer.keep_texts()
         if (balance := plan.route.learned.balance) and not balance.is_usable:  # It has been topped up since.
             plan.route.learned.balance = None
         enquiries.ask_for_balance(plan.route, api_key)

@@ -30,7 +30,7 @@ def _examine_route(route: Route, model: str, settings: Settings, doctor: Doctor)
     if not doctor.check(route.name or route.title, partial(_reach, route)) or not doctor.check("API key", key):
         return
     has_access = bool(route.name) or doctor.check("Access", doctor.access)
-    has_balance = (bool(route.name) and not route.provider.is_deepseek) or doctor.check(
+    has_balance = (bool(route.name) and not route.provider.has_deepseeks_form) or doctor.check(
         "Balance", lambda: check_balance(route, api_key)
     )
     if model and doctor.check("Model", lambda: _model(route, api_key, model)) and has_access and has_balance:
@@ -53,11 +53,11 @@ def check_key(route: Route, api_key: str) -> str:
         raise CheckFailed(f"The key {error}.") from None
     enquiries.served_models(route, api_key)
     # Several providers list their models for anyone, so there only a chat proves the key.
-    return f"{route.title} accepts it" if route.provider.is_deepseek else f"{route.title} does not refuse it"
+    return f"{route.title} accepts it" if route.provider.has_deepseeks_form else f"{route.title} does not refuse it"
 
 
 def check_balance(route: Route, api_key: str) -> str:
-    balance = enquiries.balance(route, api_key) if route.provider.is_deepseek else None
+    balance = enquiries.balance(route, api_key) if route.provider.has_deepseeks_form else None
     if balance and not balance.is_usable:
         raise CheckFailed(f"The balance is too low ({balance}). Top up at {route.provider.top_up_page or route.title}.")
     return str(balance or "this provider does not report one")

@@ -8,10 +8,10 @@ from binascii import crc32
 from dataclasses import replace
 
 from ...errors import UpstreamError
-from ...messages import Message, Plan, last_user_message
-from ...system.jsontext import JsonObject, member, parse_object, utf8
+from ...messages import Memo, Message, Plan, last_user_message
+from ...system.jsontext import utf8
 from .refusals import context_sizes
-from .repairs import Retry, without_details
+from .repairs import Retry, with_less_reasoning
 
 _HEADROOM = 0.2  # The share of the prompt to free beyond what is needed, so that one cut lasts for many steps.
 
@@ -37,27 +37,28 @@ def after_overflow(plan: Plan, error: UpstreamError) -> Retry | None:
     return Retry("sent again with less of the oldest reasoning, because the context was full", replace(plan, cut=cut))
 
 
-def with_cut(plan: Plan) -> tuple[Plan, JsonObject | None]:
+def with_cut(plan: Plan) -> tuple[Plan, Memo | None]:
     """The plan without the restored reasoning up to its cut, and what the reply must remember of that."""
     if (cut := _cut_of(plan)) < 0:
         return plan, None
     messages, count = list(plan.messages), 0
     for at, turn in enumerate(messages[: cut + 1]):
         if turn.is_restored and turn.reasoning:
-            messages[at], count = turn._replace(reasoning="", memo=without_details(turn.memo)), count + 1
+            messages[at], count = with_less_reasoning(turn, ""), count + 1
     notes = (*plan.notes, f"the reasoning of the {count} oldest turn(s) is left out, so that the chat fits the context")
-    return replace(plan, messages=tuple(messages), notes=notes), {"cut": {plan.label: _mark(plan.messages[cut])}}
+    return replace(plan, messages=tuple(messages), notes=notes), Memo(cut=_name_of(plan.messages[cut], plan))
 
 
 def _cut_of(plan: Plan) -> int:
     """Its index, or -1. A summary that has removed that turn has removed the cut too, and each model has its own."""
     if plan.cut is not None:
         return plan.cut
-    memos = (member(parse_object(turn.memo), "cut") for turn in reversed(plan.messages) if '"cut"' in turn.memo)
-    if (mark := next((cuts[plan.label] for cuts in memos if plan.label in cuts), None)) is None:
+    cuts = (turn.memo.cut for turn in reversed(plan.messages) if turn.memo.cut)
+    if not (name := next((cut for cut in cuts if cut.rpartition(" ")[0] == plan.label), "")):
         return -1
-    return next((at for at, turn in enumerate(plan.messages) if turn.is_restored and _mark(turn) == mark), -1)
+    return next((at for at, turn in enumerate(plan.messages) if turn.is_restored and _name_of(turn, plan) == name), -1)
 
 
-def _mark(turn: Message) -> int:
-    return crc32(utf8("\0".join((turn.reasoning or "", *(call.id for call in turn.calls)))))
+def _name_of(cut: Message, plan: Plan) -> str:
+    checksum = crc32(utf8("\0".join((cut.reasoning or "", *(call.id for call in cut.calls)))))
+    return f"{plan.label} {checksum:08x}"

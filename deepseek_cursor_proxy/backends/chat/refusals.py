@@ -18,6 +18,13 @@ _FULL_CONTEXT = (
     r"maximum (context|prompt) length|maximum allowed input length|prompt (is )?too long|prompt exceeds max length"
     r"|exceeds the (available )?context (window|size)|context.(window|length).exceed|input token count.*exceeds"
     r"|longer than the model.s context length|exceeded model token limit|range of input length should be"
+    r"|`inputs` tokens \+ `max_new_tokens`"
+)
+# These name the context's size, and then the prompt's without `max_tokens`.
+_CONTEXT_AND_PROMPT = (
+    r"length is (\d+) tokens.*?\((\d+) in the messages",  # DeepSeek
+    r"length is (\d+) tokens.{0,40} request has (\d+) input tokens",  # vLLM
+    r"must be <= (\d+)\. Given: (\d+) `inputs` tokens",  # Together
 )
 
 # Each row has a pattern for "STATUS message", a cause, and advice. The first row that fits is used.
@@ -139,10 +146,10 @@ def named_limit(kind: str, message: str) -> int | None:
 
 def context_sizes(message: str) -> tuple[int, int]:
     """The tokens that the context holds, and those of the prompt, or zeros if the refusal does not say."""
+    for pattern in _CONTEXT_AND_PROMPT:
+        if found := re.search(pattern, message):
+            return int(found[1][:12]), int(found[2][:12])
     numbers = [int(number.replace(",", "")) for number in re.findall(r"\b\d[\d,]{3,12}\b", message)]
-    if prompt := re.search(r"\((\d{1,12}) in the messages", message):  # The other numbers count `max_tokens` too.
-        numbers = [*numbers[:1], int(prompt[1])]
-        return (numbers[0], numbers[-1])
     return (min(numbers), max(numbers)) if len(numbers) == 2 else (0, 0)
 
 

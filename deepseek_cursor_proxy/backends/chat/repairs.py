@@ -12,8 +12,7 @@ from typing import NamedTuple
 from ... import names
 from ...errors import UpstreamError
 from ...messages import Attempt, Delta, Message, Plan, Thinking
-from ...system.jsontext import parse_object, to_text
-from .refusals import named_limit
+from .refusals import context_sizes, named_limit
 
 # Reasoning is a loop if its last N characters are one passage, repeated exactly at least eight times. Even the shorter
 # run is thousands of tokens without a single difference, which no table, test log or hard problem gives.
@@ -21,7 +20,6 @@ _THINKING_LOOPS = (16_000, 64_000)
 _ANSWER_LOOPS = (64_000,)  # A user may ask for a table of zeros.
 _LOOP_REPEATS = 8
 _LOOP_CHECK_INTERVAL = 2000
-_OVERFLOW = re.compile(r"maximum context length is (\d{1,12}) tokens.*?\((\d{1,12}) in the messages")
 _SMALLEST_USEFUL_ROOM = 2000  # With fewer tokens, the model would be cut off while it thinks.
 _GO_ON = "Go on, and take the step that you have just announced. If none is needed, finish your answer."
 _REMARKS = {
@@ -79,12 +77,12 @@ def after_refusal(plan: Plan, refused: Attempt, error: UpstreamError) -> Retry |
     """How to mend a request whose refusal would return with every later message. Each repair asks for less."""
     lesson, sent_tokens = plan.lesson, refused.body.get("max_tokens")
     if "max_tokens" not in plan.route.setup.extra_body:  # That would win over any limit of ours.
-        overflow = _OVERFLOW.search(error.message)
-        room = int(overflow[1]) - int(overflow[2]) if overflow else 0
+        context, prompt = context_sizes(error.message) if error.cause == "context" else (0, 0)
+        room = context - prompt
         if _SMALLEST_USEFUL_ROOM <= room < (sent_tokens or room + 1):
             note = f"sent again with max_tokens {room}, which is the room left in the context"
             return Retry(note, replace(plan, parameters=plan.parameters | {"max_tokens": room}))
-        if (limit := named_limit("max_tokens", error.message)) and limit < (sent_tokens or 0):
+        if not context and (limit := named_limit("max_tokens", error.message)) and limit < (sent_tokens or 0):
             note = f"sent again with max_tokens {limit}, which is the most that {plan.label} allows"
             return Retry(note, replace(plan, lesson=lesson._replace(max_tokens=limit)))
     limit = named_limit("images", error.message)
@@ -141,7 +139,7 @@ def without_loops(plan: Plan) -> Plan:
             reasoning = turn.reasoning and without_loop(turn.reasoning)
             text = turn.text if turn.is_prefix else without_loop(turn.text, _ANSWER_LOOPS)
             if (reasoning, text) != (turn.reasoning, turn.text):
-                messages[at] = turn._replace(reasoning=reasoning, text=text, memo=without_details(turn.memo))
+                messages[at] = with_less_reasoning(turn, reasoning)._replace(text=text)
                 notes.append("answer" if text != turn.text else "reasoning")
     changes = (
         f"{notes.count(what)} turn(s) were sent without the repeats at the end of their {what}"
@@ -150,9 +148,9 @@ def without_loops(plan: Plan) -> Plan:
     return replace(plan, messages=tuple(messages), notes=(*plan.notes, *changes)) if notes else plan
 
 
-def without_details(memo: str) -> str:
-    """For a turn whose reasoning is shortened, because its `reasoning_details` hold all of it again."""
-    return memo and to_text(parse_object(memo) | {"details": []})
+def with_less_reasoning(turn: Message, reasoning: str | None) -> Message:
+    """Its `reasoning_details` go, because they hold all of the reasoning again."""
+    return turn._replace(reasoning=reasoning, memo=turn.memo._replace(details=""))
 
 
 def without_loop(text: str, lengths: Sequence[int] = _THINKING_LOOPS) -> str:

@@ -9,7 +9,7 @@ from ...clients import custom_tools
 from ...messages import Call, Image, Message, Plan
 from ...providers import thinking_fields
 from ...reasoning.fingerprints import without_random_part
-from ...system.jsontext import JsonObject, members, merged, parse_object, utf8
+from ...system.jsontext import JsonObject, merged, parse, parse_object, utf8
 from .. import format_instruction
 
 _SIGNED_FORMATS = (None, "anthropic-claude-v1", "google-gemini-v1")  # A text of these is refused without its signature.
@@ -19,7 +19,7 @@ _IMAGE_FOLLOWS = "[The image is in the next message.]"
 def body_of(plan: Plan) -> JsonObject:
     request, provider, family = plan.request, plan.route.provider, plan.family
     body: JsonObject = {"model": plan.model, **plan.parameters, "stream": request.stream}
-    if not provider.is_deepseek:
+    if not provider.has_deepseeks_form:
         body.pop("enable_thinking", None)  # We have read it, and some providers refuse a field that they do not know.
     body = merged(body, thinking_fields(provider, family, plan.model, plan.thinking.effort))
     max_tokens, has_schemas = plan.parameters.get("max_tokens") or provider.max_tokens, family.schemas == "openai"
@@ -67,7 +67,7 @@ def _message_json(message: Message, plan: Plan) -> JsonObject | None:
     if message.calls:
         calls = map(_with_json_arguments, message.calls) if provider.needs_json_arguments else message.calls
         item["tool_calls"] = [Call(_call_id(id, plan), name, arguments).as_json() for id, name, arguments in calls]
-    if message.server_tool_calls and provider.is_deepseek:
+    if message.server_tool_calls and provider.has_deepseeks_form:
         item["server_tool_calls"] = message.server_tool_calls
     if message.is_prefix:
         item["prefix"] = True
@@ -75,8 +75,7 @@ def _message_json(message: Message, plan: Plan) -> JsonObject | None:
 
 
 def _own_details(turn: Message, plan: Plan) -> list[JsonObject]:
-    memo = parse_object(turn.memo)
-    details = members(memo, "details") if memo.get("maker") == maker_of_details(plan) else []
+    details = parse(turn.memo.details) if turn.memo.details and turn.memo.maker == maker_of_details(plan) else []
     # The signature comes last, so Stop can leave a text without one.
     return [
         item
@@ -88,9 +87,9 @@ def _own_details(turn: Message, plan: Plan) -> list[JsonObject]:
 def _call_id(id: str, plan: Plan) -> str:
     if plan.family.counts_ids:
         return without_random_part(id)
-    if plan.family.schemas != "openai" or re.fullmatch(rf"[A-Za-z0-9_-]{{1,64}}|{plan.family.call_ids}", id):
+    if not plan.family.checks_ids or re.fullmatch(rf"[A-Za-z0-9_-]{{1,64}}|{plan.family.call_ids}", id):
         return id
-    return f"call_{hashlib.sha256(utf8(id)).hexdigest()[:24]}"  # These makers refuse a dot, a line break or a long id.
+    return f"call_{hashlib.sha256(utf8(id)).hexdigest()[:24]}"
 
 
 def _with_images_after_results(messages: Sequence[Message]) -> Iterator[Message]:

@@ -137,7 +137,9 @@ class StreamReader:
         extras = None if _PASSED_ON.isdisjoint(content) else _extras(content)
         if text or calls:
             self._has_answer, self._is_usage_final = True, False
-        delta = Delta(reasoning, text, calls, "", None, event, choice.get("logprobs"), extras, 0, "", details)
+        delta = Delta(
+            reasoning, text, calls, envelope=event, logprobs=choice.get("logprobs"), extras=extras, details=details
+        )
         if finish or usage:
             self._is_usage_final = not self._usage
             self.finish, self._usage, self._envelope = self.finish or finish, usage or self._usage, event

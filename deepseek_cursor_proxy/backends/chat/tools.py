@@ -15,7 +15,7 @@ _DEEPSEEKS_OWN_TOOLS = ("deepseek_web_search", "deepseek_read_url")
 
 
 def with_tools(plan: Plan) -> Plan:
-    request, is_deepseek = plan.request, plan.route.provider.is_deepseek
+    request, has_deepseeks_form = plan.request, plan.route.provider.has_deepseeks_form
     taken = {tool.name for tool in request.tools}
     names = {tool.name: legal_name(tool.name, taken) for tool in request.tools}
     custom = frozenset(names[tool.name] for tool in request.tools if tool.is_custom)
@@ -33,11 +33,11 @@ def with_tools(plan: Plan) -> Plan:
         else:
             notes.append("left out `strict`, which is sent only on all tools, for simple schemas, outside JSON mode")
     definitions = [{"type": "function", "function": functions[name]} for name in functions if name in allowed]
-    own = _DEEPSEEKS_OWN_TOOLS if is_deepseek else ()
+    own = _DEEPSEEKS_OWN_TOOLS if has_deepseeks_form else ()
     definitions += [tool for tool in request.server_tools if tool.get("type") in own]
     if left_out := [as_text(tool.get("type"))[:64] for tool in request.server_tools if tool.get("type") not in own]:
         notes.append(f"left out tools that only their maker can run: {', '.join(left_out[:10])}")
-    if plan.parameters.get("parallel_tool_calls") is False and functions and is_deepseek:
+    if plan.parameters.get("parallel_tool_calls") is False and functions and has_deepseeks_form:
         notes.append("DeepSeek ignores `parallel_tool_calls: false`")
     named = choice == "named" and {"type": "function", "function": {"name": names[request.forced_tool]}}
     offered = () if choice == "none" else [request.forced_tool] if request.forced_tool else allowed

@@ -7,6 +7,7 @@ that followed the image, which survives Cursor's re-encoding, or else by the ima
 import hashlib
 import threading
 import time
+from binascii import crc32
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
@@ -16,13 +17,13 @@ from typing import NamedTuple
 
 from ... import families, names, providers
 from ...errors import ClientLeft, ProxyError, as_proxy_error, config_command
-from ...messages import PART_SEPARATOR, ChatRequest, Delta, Image, Message, ModelName, Plan, Reply, Thinking
+from ...messages import PART_SEPARATOR, ChatRequest, Delta, Image, Memo, Message, ModelName, Plan, Reply, Thinking
 from ...reasoning.fingerprints import is_random, typed_words
 from ...reasoning.ladder import SHORTEST_DISTINCT_ANSWER
 from ...reasoning.store import Notebook
 from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
-from ...system.jsontext import as_text, member, parse_object, utf8
+from ...system.jsontext import utf8
 from .. import Deltas
 from .attempts import Attempts
 from .images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
@@ -45,8 +46,12 @@ class _Spot(NamedTuple):
     at: int  # The index of its message, and its own among that message's parts.
     part: int
     image: Image
-    number: str  # Which it is of those between two turns, as in "1/2".
+    name: str  # Which it is of those between two turns, and a checksum of the words that were typed with it.
     answer: Message | None  # The turn that followed it. For the newest images that is the reply to come.
+
+    @property
+    def in_memo(self) -> str:
+        return dict(self.answer.memo.images).get(self.name, "") if self.answer else ""
 
     @property
     def by_bytes(self) -> str:
@@ -59,7 +64,7 @@ class _Spot(NamedTuple):
         ids = [call.id for call in turn.calls if is_random(call.id)]
         is_distinct = ids or (turn.is_restored and len(turn.reasoning or "") >= SHORTEST_DISTINCT_ANSWER)
         return (
-            f"image {self.number} before {ids[:1] or turn.reasoning} {'' if is_distinct else turn.text + self.by_bytes}"
+            f"image {self.name} before {ids[:1] or turn.reasoning} {'' if is_distinct else turn.text + self.by_bytes}"
         )
 
 
@@ -80,6 +85,7 @@ class Describer:
         self._notebook = notebook
         self._cancellation = cancellation
         self._texts: dict[tuple[int, int], str] = {}  # By message and part. They last from one attempt to the next.
+        self._unkept: dict[str, str] = {}  # The texts of images that were answered before they needed one.
 
     def with_images_fitted(self, plan: Plan) -> Generator[Delta, None, Plan]:
         if not (spots := _spots(plan.messages)):
@@ -101,44 +107,31 @@ class Describer:
             )
         return replace(plan, messages=tuple(messages), notes=(*plan.notes, *notes))
 
+    def keep_texts(self) -> None:
+        """Call this once the model has read them. Even a failure's note must then stay, or the prompt would change."""
+        for name, text in self._unkept.items():
+            self._notebook.write([name], text)
+
     def _describe(self, plan: Plan, spots: Sequence[_Spot]) -> Generator[Delta, None, list[str]]:
         """Find or make the text that stands for each of these images, and return notes for the log."""
+        if (self._settings.vision_model or "").lower() in ("none", "off", "false"):
+            self._texts |= {spot[:2]: IMAGE_NOTE for spot in spots}
+        self._texts |= {spot[:2]: spot.in_memo for spot in spots if spot.in_memo and spot[:2] not in self._texts}
         if not (unknown := [spot for spot in spots if spot[:2] not in self._texts]):
             return []
-        if (self._settings.vision_model or "").lower() in ("none", "off", "false"):
-            self._texts |= {spot[:2]: IMAGE_NOTE for spot in unknown}
-            return []
-        for spot in unknown:
-            if text := as_text(
-                member(parse_object(spot.answer.memo if spot.answer else ""), "images").get(spot.number)
-            ):
-                self._texts[spot[:2]] = text
-        unknown = [spot for spot in unknown if spot[:2] not in self._texts]
         known = self._notebook.read([name for spot in unknown for name in (spot.by_answer, spot.by_bytes)])
         new = {spot.by_bytes: spot for spot in unknown if not (spot.by_answer in known or spot.by_bytes in known)}
-        describer, requests = self._describer(plan), {}
-        if isinstance(
-            describer, str
-        ):  # These notes are not kept, so a describer that is set up later can replace them.
-            self._texts |= {
-                spot[:2]: known.get(spot.by_answer) or known.get(spot.by_bytes, IMAGE_NOTE) for spot in unknown
-            }
-            return [describer] if new else []
-        for name, spot in list(new.items())[-MAX_NEW_IMAGES:]:
-            image = _checked(spot, plan, describer)
-            if isinstance(image, str):
-                known[name] = image
-            else:
-                requests[name] = replace(describer, messages=(Message("user", parts=(_question(plan, spot), image)),))
-        notes = yield from self._ask(requests, known)
-
-        # A failure is kept with the chat too, so that the prompt does not change from step to step.
+        describer = self._describer(plan)
+        notes = (yield from self._ask(_requests(new, plan, describer), known)) if isinstance(describer, Plan) else []
         for spot in unknown:
-            self._texts[spot[:2]] = text = known.get(spot.by_answer) or known.get(spot.by_bytes, IMAGE_NOTE)
-            if spot.answer and spot.by_answer not in known:
-                self._notebook.write([spot.by_answer], text)
-        if newest := {spot.number: self._texts[spot[:2]] for spot in spots if not spot.answer}:
-            yield Delta(memo={"images": newest})
+            checked = _checked(spot, plan, describer) if spot.by_bytes in new and isinstance(describer, Plan) else None
+            note = checked if isinstance(checked, str) else IMAGE_NOTE
+            self._texts[spot[:2]] = known.get(spot.by_answer) or known.get(spot.by_bytes, note)
+        if isinstance(describer, str):  # Nothing is kept, so a describer that is set up later can replace the notes.
+            return [describer] if new else []
+        answered = (spot for spot in unknown if spot.answer and spot.by_answer not in known)
+        self._unkept |= {spot.by_answer: self._texts[spot[:2]] for spot in answered}
+        yield Delta(memo=Memo(images=tuple((spot.name, self._texts[spot[:2]]) for spot in spots if not spot.answer)))
         return notes
 
     def _describer(self, plan: Plan) -> Plan | str:
@@ -152,9 +145,8 @@ class Describer:
             describer = self._choose(ChatRequest(plan.request.caller, plan.request.profile, model, (), stream=True))
         except ProxyError as error:
             return f"vision_model cannot be used: {error.message}"
-        if describer.family is not families.UNKNOWN and not names.can_see(
-            describer.model, describer.family, describer.route
-        ):
+        # The user knows better than our table, except that Pro takes an image without seeing it or saying so.
+        if describer.family is families.DEEPSEEK and "-pro" in describer.model.lower():
             return f"vision_model cannot be used: {describer.label} cannot see"
         return describer
 
@@ -224,7 +216,8 @@ def _spots(messages: Sequence[Message]) -> list[_Spot]:
     spots, since_turn = [], list[tuple[int, int, Image]]()
     for at, message in enumerate((*messages, None)):
         if since_turn and (message is None or message.role == "assistant"):
-            spots += [_Spot(*one, f"{n}/{len(since_turn)}", message) for n, one in enumerate(since_turn, 1)]
+            words = crc32(utf8(_typed(messages[since_turn[0][0]])))
+            spots += [_Spot(*one, f"{n}/{len(since_turn)} {words:08x}", message) for n, one in enumerate(since_turn, 1)]
             since_turn = []
         if message and message.parts:
             since_turn += [(at, number, part) for number, part in enumerate(message.parts) if isinstance(part, Image)]
@@ -232,14 +225,22 @@ def _spots(messages: Sequence[Message]) -> list[_Spot]:
 
 
 def _checked(spot: _Spot, plan: Plan, reader: Plan) -> Image | str:
-    return image_or_note(spot.image, plan.messages[spot.at].role, reader.route.provider.is_deepseek)
+    return image_or_note(spot.image, plan.messages[spot.at].role, reader.route.provider.has_deepseeks_form)
 
 
-def _question(plan: Plan, spot: _Spot) -> str:
-    typed = (
-        typed_words(one._replace(parts=())) for one in reversed(plan.messages[: spot.at + 1]) if one.role == "user"
-    )
-    return _QUESTION.format(next(filter(None, typed), "(not stated)")[:4000])
+def _requests(spots: dict[str, _Spot], plan: Plan, describer: Plan) -> dict[str, Plan]:
+    """One for each of the newest images that the describer can read."""
+    requests = {}
+    for name, spot in list(spots.items())[-MAX_NEW_IMAGES:]:
+        if isinstance(image := _checked(spot, plan, describer), Image):
+            task = next(filter(None, map(_typed, reversed(plan.messages[: spot.at + 1]))), "(not stated)")
+            question = Message("user", parts=(_QUESTION.format(task[:4000]), image))
+            requests[name] = replace(describer, messages=(question,))
+    return requests
+
+
+def _typed(message: Message) -> str:
+    return typed_words(message._replace(parts=())) if message.role == "user" else ""
 
 
 def _with_parts(message: Message, parts: list[str | Image]) -> Message:

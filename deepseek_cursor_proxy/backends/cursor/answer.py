@@ -58,9 +58,10 @@ class Answer:
         for piece, follows_thought in self._pieces:
             opening = text[: min(at, _OPENING)]
             if len(set(filter(str.isalpha, opening))) >= _FEWEST_LETTERS and text.startswith(opening, at):
-                # An answer may repeat itself on purpose. It then does so after a space, and to its end.
+                # An answer may repeat itself on purpose. It then does so after a space, a quote or the like.
+                is_glued = text[at - 1].isalnum() or text[at - 1] in ".!?"
                 is_replay = at >= _LONG_PASSAGE and text.startswith(text[:at], at) and text.count(opening) == 2
-                if follows_thought or not text[at - 1].isspace() or (is_replay and text[2 * at :].strip()):
+                if follows_thought or is_glued or (is_replay and text[2 * at :].strip()):
                     found = (at, follows_thought)
             at += len(piece)
         return found

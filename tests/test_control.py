@@ -224,6 +224,16 @@ class Config(CommandTest):
         self.assertEqual(self.do("config", "set", "base_url", "https://openrouter.ai/api/v2")[0], 0)
         self.assertEqual(self.config.read_text(), "api_key: sk-or\nbase_url: https://openrouter.ai/api/v2\n")
 
+    def test_a_key_in_a_header_does_not_follow_either_but_other_headers_do(self):
+        for header, status in (("Authorization=Bearer sk-work", 2), ("X-Team=a", 0)):
+            self.write(f"work.base_url: http://one/v1\nwork.extra_headers: {header}\n")
+            self.assertEqual(self.do("config", "set", "work.base_url", "http://two/v1")[0], status)
+
+    def test_unsetting_a_providers_name_removes_all_its_lines_and_no_other(self):
+        self.write("my-box.base_url: http://one/v1\nmy-box.provider: vllm\nkimi.api_key: sk-kimi\n")
+        self.assertEqual(self.do("config", "unset", "my-box")[0], 0)
+        self.assertEqual(self.config.read_text(), "# my-box.base_url:\n# my-box.provider:\nkimi.api_key: sk-kimi\n")
+
     def test_a_line_that_wins_over_the_new_one_is_named(self):
         self.write("thinking_level: low\ntunnel: ngrok\n")
         self.assertIn("line 1 still wins", self.do("config", "set", "reasoning_effort", "max")[1])

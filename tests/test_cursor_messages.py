@@ -217,6 +217,11 @@ class Frames(unittest.TestCase):
         with self.assertRaisesRegex(UpstreamError, "32 MiB"):
             list(rpc.read_frames([struct.pack(">BI", 0, 2**30)]))
 
+    def test_an_error_in_the_last_frame_is_raised(self):
+        last = b"\2" + rpc.frame({"error": {"code": "internal", "message": "Broken."}})[1:]
+        with self.assertRaisesRegex(UpstreamError, "Cursor: Broken."):
+            list(rpc.read_frames([last]))
+
 
 class Answers(unittest.TestCase):
     PASSAGE = "I will not repeat this rather long sentence.\n"

@@ -18,7 +18,8 @@ from .support.harness import ProxyTest, install_script
 class DoctorTest(ProxyTest):
     def doctor(self, url=None, key=KEY, stdin=None, **flags):
         flags = {name: str(value) for name, value in {"port": 0, "tunnel": "none", **flags}.items()}
-        self.addCleanup(logging.getLogger("deepseek_cursor_proxy.usage").setLevel, logging.NOTSET)
+        for part in ("usage", "web"):
+            self.addCleanup(logging.getLogger(f"deepseek_cursor_proxy.{part}").setLevel, logging.NOTSET)
         with (
             mock.patch.dict(os.environ, self.environment(DEEPSEEK_API_KEY=key), clear=True),
             mock.patch("sys.stdin", stdin),
@@ -241,7 +242,13 @@ class TheUsersData(DoctorTest):
             self.assertRegex(self.doctor(key=""), r"FAIL +Store .*3\.24")
 
 
-class RunningWithSecrets(DoctorTest):
+class Secrets(DoctorTest):
+    def test_in_a_terminal_deepseeks_variable_is_not_sent_to_another_provider(self):
+        with mock.patch("deepseek_cursor_proxy.commands.doctor.has_keyboard", return_value=True):
+            self.assertIn("enter your OpenRouter API key", self.doctor(provider="openrouter"))
+            self.will_call_the_tool()
+            self.assertIn("DeepSeek accepts it", self.doctor())
+
     def test_it_does_not_judge_access_by_settings_that_it_cannot_read(self):
         proxy = self.launch(PROXY_API_KEY="sk-held")
         proxy.wait_for("Base URL")

@@ -1,7 +1,9 @@
 """A saved change of the config file, while the proxy runs."""
 
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 
 from deepseek_cursor_proxy.commands.serve import ConfigWatcher
 from deepseek_cursor_proxy.settings import sources
@@ -29,8 +31,9 @@ class Watched(ProxyTest):
         self.check()
 
     def check(self):
-        for _ in range(2):
-            self.watcher.check(self.proxy)
+        with redirect_stdout(io.StringIO()):
+            for _ in range(2):
+                self.watcher.check(self.proxy)
 
     def notices(self):
         return [notice["advice"] for notice in self.client.get("/status.json").json["notices"]]

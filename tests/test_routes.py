@@ -360,6 +360,12 @@ class StandIn(ProxyTest):
         self.assertEqual((first.reasoning, second.text), ("R1", "<think>\nR2\n</think>\n\nTwo."))
         self.assertNotIn("answers", json.dumps(self.deepseek.messages))
 
+    def test_a_provider_that_is_not_set_up_is_pointed_out_in_mid_chat_but_not_at_each_step(self):
+        history, item = [user(), self.say(Say("R1", "One."), user()).turn, user()], call()
+        answer = self.say(Say("R2", calls=[item]), *history, model="glm/glm-5.4")
+        self.assertIn("so deepseek-v4-pro answers", answer.text)
+        self.assertNotIn("answers", self.chat(*history, answer.turn, result(item), model="glm/glm-5.4").text)
+
     def test_a_model_that_was_asked_for_or_an_alias_gets_no_such_line(self):
         self.start(model_aliases={"gpt-5.5": "deepseek-flash"})
         for model in ("deepseek-flash", "gpt-5.5", ...):

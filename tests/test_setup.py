@@ -11,7 +11,7 @@ from contextlib import suppress
 from .support.client import CURSOR, KEY, OUTSIDE, Client, result, user
 from .support.deepseek import FakeDeepSeek, Say, call
 from .support.harness import ProxyTest, install_script, posix_only
-from .support.loopback import eventually
+from .support.loopback import eventually, free_port
 from .support.tunnel_agent import TOKEN
 
 # The terminal must be the child's own, or the developer's would be asked for the key.
@@ -67,16 +67,15 @@ class Terminal:
 
 @posix_only
 class Setup(ProxyTest):
-    def setup(self, **variables):
+    def setup(self, *flags, **variables):
         """The "browser" notes the address that it is given."""
         browser = self.home / "bin" / "browser"
         browser.parent.mkdir(exist_ok=True)
         browser.write_text('#!/bin/sh\necho "$1" > ~/opened\n')
         browser.chmod(0o755)
         self.addCleanup(self.run_command, "stop")
-        terminal = Terminal(
-            [*self.command, "setup"], self.home, self.environment(PROXY_PORT="0", BROWSER=str(browser), **variables)
-        )
+        environment = self.environment(**{"PROXY_PORT": "0", "BROWSER": str(browser), **variables})
+        terminal = Terminal([*self.command, "setup", *flags], self.home, environment)
         self.addCleanup(terminal.close)
         self.addCleanup(lambda: self.assertNotRegex(terminal.screen, f"Traceback|{KEY}|{TOKEN}"))
         return terminal
@@ -213,6 +212,39 @@ class Setup(ProxyTest):
         self.setup().expect("lack its access_token. Nothing was changed.*config set access_token")
         self.run_command("config", "set", "access_token", typed="mine\n")
         self.setup().expect("1. API keys")
+
+    def test_a_key_that_cannot_be_checked_is_kept_only_on_request_and_an_empty_account_is_named(self):
+        self.deepseek.has_money = False
+        terminal = self.setup()
+        terminal.answer("API key", KEY)
+        terminal.expect("The balance is too low")
+        terminal.answer("another provider", "perhaps")
+        terminal.expect("Answer with one of: yes, no")
+        for address, verdict in (("", "vllm was not added"), (f"http://127.0.0.1:{free_port()}/v1", "Cannot reach")):
+            terminal.answer("another provider", "y")
+            terminal.answer("Which one", "vllm")
+            terminal.answer("Its address", address)
+            if address:
+                terminal.answer("API key", "sk-work")
+            terminal.expect(verdict)
+        terminal.answer("without the check", "y")
+        terminal.answer("another provider")
+        terminal.answer("Which one", "none")
+        self.last_questions(terminal)
+        terminal.expect("Waiting")
+        self.assertIn("vllm.api_key: sk-work", self.settings())
+
+    def test_after_stop_enter_keeps_the_port_and_the_no_to_starting_at_login(self):
+        port = free_port()
+        for flags, key, tunnel, default in ((("--port", str(port)), KEY, "none", "yes"), ((), "", "", "no")):
+            terminal = self.setup(*flags, PROXY_PORT="")
+            terminal.answer("API key", key)
+            terminal.answer("another provider")
+            terminal.answer("Which one", tunnel)
+            terminal.answer("Name chats")
+            terminal.answer(rf"every login\? \[{default}", "n")
+            terminal.expect(f"(?s):{port}/v1.*Waiting")
+            self.run_command("stop")
 
     def test_it_says_when_a_variable_would_win_over_the_typed_key(self):
         terminal = self.setup(PROXY_API_KEY="sk-stale")

@@ -146,6 +146,13 @@ class Descriptions(VisionTest):
         self.go_on(history)
         self.assertIn("Picture 1.", self.first_text)
 
+    def test_attaching_it_again_retries_after_a_failure(self):
+        self.deepseek.will(refuse(400, "No."))
+        history = self.go_on([asks(picture(1))])
+        self.go_on([*history, asks(picture(1), words="Again.")])
+        self.assertIn(IMAGE_NOTE, self.first_text)
+        self.assertIn("Picture 1.", self.deepseek.messages[-1]["content"])
+
     def test_look_alike_chats_never_get_each_others_description(self):
         for number in (1, 2):
             self.deepseek.will(self.answer, Say(None, "Which file?"))

@@ -155,8 +155,12 @@ class WholeWriter:
 
 
 def _stand_in_notice(plan: Plan) -> str:
-    """Cursor's menu shows the name that was asked for, so the chat's first mirror says which model really answers."""
-    if not plan.is_stand_in or any(message.reasoning for message in plan.messages):
+    """Cursor's menu shows the name that was asked for, so the chat's first mirror says which model really answers.
+
+    A name with a prefix was meant for another provider, and may be chosen in mid-chat. That is said with each message.
+    """
+    is_misrouted = "/" in plan.request.asked_model and plan.messages[-1].role == "user"
+    if not plan.is_stand_in or (any(message.reasoning for message in plan.messages) and not is_misrouted):
         return ""
     return f"[The proxy has no model of that name, so {plan.label} answers.]\n\n"
 

@@ -10,7 +10,15 @@ from ..errors import SettingsError, SetupError, config_command
 from ..routes import routes_of
 from ..settings import formats, sources
 from ..settings.formats import Entry
-from ..settings.schema import DECLARATIONS, MISSPELLINGS, NEED_RESTART, Settings, declaration_of, default_file
+from ..settings.schema import (
+    DECLARATIONS,
+    MISSPELLINGS,
+    NEED_RESTART,
+    PROVIDER_FIELDS,
+    Settings,
+    declaration_of,
+    default_file,
+)
 from ..system.files import replace_private
 from ..system.terminal import ask_secret, has_keyboard, printable, say
 from ..usage.costs import Prices
@@ -27,7 +35,9 @@ def config(words: list[str], flags: Mapping[str, str]) -> int:
             key = _known(key)
             _change(flags, run, key, _value_for(key, value))
         case ["unset", key]:
-            _change(flags, run, formats.key_of(key), None)
+            _change(
+                flags, run, key.lower() if key.lower() in Draft(flags, run).providers() else formats.key_of(key), None
+            )
         case _:
             raise SettingsError(
                 "Use `config`, `config set KEY VALUE` or `config unset KEY`. Put quotes around a value with spaces."
@@ -64,6 +74,9 @@ class Draft:
         except SettingsError as error:
             return str(error)
         return ""
+
+    def providers(self) -> list[str]:
+        return [] if self.problem() else list(self.settings().added)
 
     def winner_over(self, key: str) -> str:
         """Says which flag, variable or other line keeps this key's line from applying, if one does."""
@@ -108,7 +121,9 @@ def _change(flags: Mapping[str, str], run: Running | None, key: str, value: str 
     draft = Draft(flags, run)
     before, was_wrong = draft.text, bool(draft.problem())
     earlier = None if was_wrong else draft.settings()
-    draft.set(key, value)
+    is_provider = value is None and key in draft.providers()
+    for name in [f"{key}.{field}" for field in PROVIDER_FIELDS] if is_provider else [key]:
+        draft.set(name, value)
     if value is None and draft.text == before:
         say(f"{_known(key)} is not set in {draft.path}.")
         return
@@ -116,7 +131,7 @@ def _change(flags: Mapping[str, str], run: Running | None, key: str, value: str 
     if (problem := draft.problem()) and not was_wrong:
         raise SettingsError(f"Nothing was changed, because the file would then be wrong. {problem}")
     for moved in _moved_keys(earlier, draft.settings()) if earlier and not problem else ():
-        say(f"The address changes, so {moved} would go to another host. Give the API key for the new one.")
+        say(f"The address changes, so {moved} would go to another host. Give its value for the new one.")
         draft.set(moved, _value_for(moved, []))
     draft.save()
     say(f"{'Unset' if value is None else 'Set'} {key} in {draft.path}.")
@@ -135,7 +150,10 @@ def _moved_keys(old: Settings, new: Settings) -> list[str]:
     """The API keys in the file whose provider has another host now. They must change in the same save."""
     before = routes_of(old)
     moved = (route for name, route in routes_of(new).items() if name in before and before[name].host != route.host)
-    entries = (new.origins.get(route.setting("api_key")) for route in moved)
+    keys = (
+        route.setting("api_key" if route.setup.api_key else "extra_headers") for route in moved if route.setup.held_key
+    )
+    entries = map(new.origins.get, keys)
     return [entry.name for entry in entries if entry and not sources.is_override(entry)]
 
 

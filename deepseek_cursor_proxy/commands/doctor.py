@@ -23,7 +23,7 @@ from ..settings.schema import Settings
 from ..system import processes
 from ..system.database import Database, StoreUnavailable
 from ..system.jsontext import JsonObject, member, members
-from ..system.terminal import ask_secret, say
+from ..system.terminal import ask_secret, has_keyboard, say
 from ..tunnels.supervisor import explain_missing
 from ..usage.budget import Budget
 from ..usage.costs import Prices, dollars
@@ -35,7 +35,8 @@ from . import probes, running
 
 def doctor(flags: Mapping[str, str], url: str | None) -> int:
     say(f"deepseek-cursor-proxy {__version__}, Python {platform.python_version()}, {platform.system()}")
-    logging.getLogger("deepseek_cursor_proxy.usage").setLevel(logging.ERROR)  # Do not log doctor's own requests.
+    for part in ("usage", "web"):  # They would log the requests and the end of doctor's own proxy.
+        logging.getLogger(f"deepseek_cursor_proxy.{part}").setLevel(logging.ERROR)
     checks = _Checks(url)
     checks.run(flags)
     summary = f"{checks.failures} of the checks failed." if checks.failures else "No check failed."
@@ -126,6 +127,8 @@ class _Checks:
     def _notice(self, notice: JsonObject) -> str:
         """The running proxy has decided these. Only a bad one fails."""
         text = f"{notice['title']}. {notice['advice']}"
+        if notice["kind"] == "failure" and notice["tone"] == "bad":
+            text += " That was an earlier request. If you have put it right, the next answer ends this notice."
         if notice["tone"] == "bad":
             raise CheckFailed(text)
         return text
@@ -154,13 +157,16 @@ class _Checks:
 
     def api_key(self, title: str) -> str:
         name = f"{title} API key"
+        # A script may use this variable for any provider's key. In a person's terminal it is probably DeepSeek's.
+        reads_variable = routes_of(self._settings)[""].provider.has_deepseeks_form or not has_keyboard()
         key = (
             self._settings.held_key
-            or os.environ.get("DEEPSEEK_API_KEY", "").strip()
+            or (os.environ.get("DEEPSEEK_API_KEY", "").strip() if reads_variable else "")
             or ask_secret(f"{name} (hidden, not stored; Enter skips the live checks): ")
         )
         if not key:
-            raise CheckSkipped(f"set DEEPSEEK_API_KEY to your {name}, to check it, the model and a real tool loop")
+            how = "set DEEPSEEK_API_KEY to" if reads_variable else "enter"
+            raise CheckSkipped(f"{how} your {name}, to check it, the model and a real tool loop")
         self._api_key = key
         self._secrets.append(key)
         return key

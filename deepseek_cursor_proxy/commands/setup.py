@@ -66,6 +66,8 @@ class _Setup:
         _refuse_to_lose([one.name for one in overrides if one.name not in kept], self._flags)
         self._has_stopped_it = False
         self._draft = Draft(self._flags, run)
+        if "port" in flags:  # Whoever needs another port needs it at the next start too.
+            self._draft.set("port", flags["port"])
         self._authtoken = ""
 
     def ask_and_start(self, undo: ExitStack) -> Running:
@@ -93,7 +95,8 @@ class _Setup:
         )
         if wants_titles != before.chat_titles:
             draft.set("chat_titles", str(wants_titles).lower())
-        is_automatic = _yes("Start the proxy at every login?", was_automatic or not self._run)
+        is_new = not (self._run or "display_reasoning" in before.origins)  # Every run of setup leaves that line.
+        is_automatic = _yes("Start the proxy at every login?", was_automatic or is_new)
 
         undo.callback(self._bring_back, autostart if was_automatic else None)
         undo.callback(draft.undo)

@@ -196,6 +196,8 @@ class FakeDeepSeek(loopback.Server):
             self.balance_questions += 1
             amount = {"currency": "USD", "total_balance": self.balance if self.has_money else "0.00"}
             return handler.reply(200, {"is_available": self.has_money, "balance_infos": [amount]})
+        if handler.command == "GET":
+            return handler.reply(404, error("Not Found"))
         request = json.loads(raw)
         self.requests.append(request)
         self.headers.append(handler.headers)

@@ -32,7 +32,7 @@ _OPENER = re.compile(f"<{_BLOCK}")
 _ANY_TAG = re.compile(rf"</?{_DSML}")
 _UNFINISHED_TAG = re.compile(r"(</?([｜| ]{1,3}(D(S(M(L[^\n]{0,300})?)?)?)?)?)?\Z")
 _LONGEST_OPENER = 32
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"\s+")
 _INVOKE = rf'<{_DSML}invoke name="([^"\n]{{0,256}})"'
 # In each state of a block: what may come next, and the state to which it leads.
 _GRAMMAR = {

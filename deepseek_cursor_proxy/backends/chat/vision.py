@@ -166,7 +166,9 @@ class Describer:
                 for name in [name for name, job in running.items() if job.has_ended()]:
                     job = running.pop(name)
                     if job.problem:
-                        failures.append(f"{requests[name].label} could not describe an image: {job.problem}")
+                        failures.append(
+                            f"{requests[name].label} (vision_model) could not describe an image: {job.problem}"
+                        )
                     else:
                         texts[name] = _DESCRIPTION.format(requests[name].label, job.text)
                         self._notebook.write([name], texts[name])

@@ -1,12 +1,15 @@
 """The proxy's own verdict on its state, and the balance. The page, `status` and `doctor` only show these."""
 
+import sqlite3
 import time
+from contextlib import closing
 from dataclasses import replace
 from unittest import mock
 
 from deepseek_cursor_proxy.backends.chat import enquiries
 from deepseek_cursor_proxy.routes import Balance
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
+from deepseek_cursor_proxy.usage.ledger import Entry
 
 from .support.accounts import AccountsTest, add_day, days_ago
 from .support.client import CURSOR, KEY, OUTSIDE, user
@@ -127,6 +130,42 @@ class Failures(NoticesTest):
         self.chat(headers=OUTSIDE)
         self.assertEqual(self.titles(), ["A client's API key was refused"])
         now[0] += 3601
+        self.assertEqual(self.titles(), [])
+
+
+class OfTheProxy(NoticesTest):
+    def test_a_store_that_refuses_writes_is_a_notice_until_it_takes_them(self):
+        self.start()
+        with closing(sqlite3.connect(self.store, isolation_level=None)) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            self.chat()
+            eventually(lambda: self.titles() == ["The store cannot be written"])
+        self.chat()
+        eventually(lambda: not self.titles())
+
+    def test_a_write_that_is_only_on_its_way_is_no_notice(self):
+        self.start()
+        with mock.patch.object(self.proxy.database, "write_kept"):
+            self.proxy.service.accountant.ledger.add(Entry(time.time(), "deepseek-flash", "Cursor", "answered"))
+            self.assertEqual((len(self.proxy.database.kept()), self.titles()), (1, []))
+
+    def test_the_budget_is_a_notice_from_80_percent(self):
+        self.start(daily_budget_usd=10)
+        for model, cost, titles in (
+            ("a", 7.9, []),
+            ("b", 0.1, ["80% of the daily budget is used"]),
+            ("c", 2, ["The daily budget is used up"]),
+        ):
+            add_day(self, days_ago(0), cost, model)
+            self.assertEqual(self.titles(), titles)
+
+    def test_a_model_without_a_price_is_a_notice_only_today_and_only_with_a_budget(self):
+        self.start(daily_budget_usd=10)
+        add_day(self, days_ago(1), 0, "mine", unpriced=1)
+        self.assertEqual(self.titles(), [])
+        add_day(self, days_ago(0), 0, "mine", unpriced=1)
+        self.assertEqual(self.titles(), ["The budget does not count all requests"])
+        self.start()
         self.assertEqual(self.titles(), [])
 
 

@@ -105,7 +105,7 @@ class Database:
         self._inode = 0
         self._is_closed = False
         self._kept: deque[Work[object]] = deque(maxlen=MAX_KEPT_WRITES)
-        self._is_behind = False  # The last attempt to write what is kept has failed.
+        self.is_behind = False  # The last attempt to write what is kept has failed.
         try:
             self.run(lambda connection: None, wait=max(lock_wait, 5))
         except StoreUnavailable as error:
@@ -142,7 +142,7 @@ class Database:
             if len(self._kept) == MAX_KEPT_WRITES:
                 log.warning("The store still cannot be written, so the oldest waiting reply or usage record is lost.")
             self._kept.append(work)
-        self.write_kept(wait=0 if self._is_behind else min(_SHORT_WAIT, self._lock_wait))
+        self.write_kept(wait=0 if self.is_behind else min(_SHORT_WAIT, self._lock_wait))
 
     def kept(self) -> list[Work[object]]:
         """What `write_or_keep` has not committed yet, oldest first."""
@@ -153,9 +153,9 @@ class Database:
             if self._kept:
                 self.run(self._commit_kept, wait)
         except StoreUnavailable as error:
-            if not self._is_behind:
+            if not self.is_behind:
                 log.warning("Cannot write to the store: %s. Reasoning and usage stay in memory until it can.", error)
-            self._is_behind = True
+            self.is_behind = True
 
     def close(self) -> None:
         self.write_kept(self._lock_wait)
@@ -181,8 +181,8 @@ class Database:
                 # The work itself is at fault. It would fail on every attempt, and block the writes behind it.
                 log.warning("The store refused a record: %s.", error)
             self._kept.popleft()
-        if self._is_behind:
-            self._is_behind = False
+        if self.is_behind:
+            self.is_behind = False
             log.info("The store can be written again, and all that was waiting is in it.")
 
     def _connected(self) -> sqlite3.Connection:

@@ -155,8 +155,11 @@ class Ledger:
     def add(self, entry: Entry) -> None:
         self._database.write_or_keep(entry)
 
-    def waiting(self) -> list[Entry]:
-        """The entries that the store could not take yet."""
+    def count_unwritten(self) -> int:
+        """Every entry waits for a moment, so they count only once the store has refused a write."""
+        return len(self._waiting()) if self._database.is_behind else 0
+
+    def _waiting(self) -> list[Entry]:
         return [work for work in self._database.kept() if isinstance(work, Entry)]
 
     def spent_today(self) -> float:
@@ -166,7 +169,7 @@ class Ledger:
         def read(connection: sqlite3.Connection) -> float:
             # The database is ours alone in here, so no entry can move from waiting to stored and count twice.
             (stored,) = connection.execute("SELECT total(cost_usd) FROM usage WHERE day = ?", (today,)).fetchone()
-            return float(stored) + sum(entry.cost_usd for entry in self.waiting() if entry.day == today)
+            return float(stored) + sum(entry.cost_usd for entry in self._waiting() if entry.day == today)
 
         return round(self._database.run(read), 10)
 

@@ -91,7 +91,7 @@ def _totals(ledger: Ledger, listed_chats: int) -> JsonObject:
                 }
                 for period, days in (("today", 1), ("all", _CHART_DAYS))
             },
-            "unwritten": len(ledger.waiting()),
+            "unwritten": ledger.count_unwritten(),
             "store_problem": "",
         }
     except StoreUnavailable as error:

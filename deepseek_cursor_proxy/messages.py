@@ -275,7 +275,7 @@ class Delta(NamedTuple):
 
 
 class Reply:
-    """A turn while it is being received. Only `pipeline.relay` adds to it; other threads may read it."""
+    """A turn while it is being received. One thread adds to it; other threads may read it."""
 
     def __init__(self) -> None:
         self.has_started = False  # The model has sent some output.

@@ -5,7 +5,7 @@ An attempt is followed by another only while the client has seen none of it, or 
 
 import random
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 from ...errors import ClientLeft, ProxyError, UpstreamError
@@ -84,35 +84,39 @@ class Attempts:
 
     def _relay(self, attempt: Attempt, plan: Plan) -> Generator[Delta, None, Retry | None]:
         """Pass one attempt's deltas on. If it is to be followed by another, hold its finish back and say how."""
-        mends = self._may_repair and plan.family.is_repaired
-        offered = plan.tools.offered if mends and plan.family.leaks_markup else ()
-        watches_for_stall = mends and not self._stall and repairs.may_stall(plan)
-        written, has_answer, retry = Reply(), bool(self._stall), None
+        written, retry = Reply(), None
         written.memo = Memo(maker=maker_of_details(plan))
-        separator = "\n\n" if self._stall else ""
         with closing(_exchange(attempt, self._cancellation)) as deltas:
-            for delta in with_leaked_calls(
-                repairs.until_a_loop(deltas) if mends else deltas, offered, attempt.plan.texts()
-            ):
-                has_answer = has_answer or bool(delta.calls or delta.extras or delta.text.strip())
-                if separator and delta.text:
-                    delta, separator = delta._replace(text=separator + delta.text), ""
-                if watches_for_stall:
-                    written.add(delta)
+            for delta in self._repaired(deltas, attempt.plan):
+                written.add(delta)
                 if delta.finish:
                     attempt.usage = delta.usage
-                    is_empty = not (self.has_output or delta._replace(finish="").has_output)
-                    if is_empty and delta.finish == "stop" and not (self._stall or plan.may_be_empty):
-                        raise UpstreamError(f"{plan.route.title} sent an empty answer. Send the message again.")
-                    if mends and not has_answer:
-                        retry = self._if_affordable(attempt, "no answer", repairs.after_no_answer(plan, delta.finish))
-                    elif watches_for_stall and delta.finish == "stop":
-                        retry = self._if_affordable(attempt, "stall", repairs.after_stall(plan, written.turn()))
-                        self._stall = Delta(finish="stop", envelope=delta.envelope) if retry else None
-                    delta = _ending(delta, retry, has_answer, plan)
+                    delta, retry = self._after_finish(attempt, plan, delta, written)
                 self.has_output = self.has_output or delta.has_output
                 yield delta
         return retry
+
+    def _repaired(self, deltas: Iterator[Delta], plan: Plan) -> Iterator[Delta]:
+        mends = self._may_repair and plan.family.is_repaired
+        offered = plan.tools.offered if mends and plan.family.leaks_markup else ()
+        deltas = with_leaked_calls(repairs.until_a_loop(deltas) if mends else deltas, offered, plan.texts())
+        return repairs.as_next_paragraph(deltas) if self._stall else deltas
+
+    def _after_finish(self, attempt: Attempt, plan: Plan, finish: Delta, written: Reply) -> tuple[Delta, Retry | None]:
+        """What the client gets of an attempt's last delta, and how to ask again if the model has slipped."""
+        if not written.size and finish.finish == "stop" and not (self._stall or plan.may_be_empty):
+            raise UpstreamError(f"{plan.route.title} sent an empty answer. Send the message again.")
+        turn, retry = written.turn(), None
+        has_answer = bool(turn.text.strip() or turn.calls or written.extras or self._stall)
+        if self._may_repair and plan.family.is_repaired:
+            if not has_answer:
+                retry = self._if_affordable(attempt, "no answer", repairs.after_no_answer(plan, finish.finish))
+            elif retry := self._if_affordable(attempt, "stall", repairs.after_stall(plan, turn, finish.finish)):
+                self._stall = Delta(finish="stop", envelope=finish.envelope)
+        if not retry:
+            return finish.with_note(repairs.remark(finish.finish, has_answer)), None
+        # The next attempt continues what the client gets. A whole reply without an answer starts afresh.
+        return finish._replace(finish="", usage=None) if plan.request.stream or has_answer else Delta(), retry
 
     def _after_failure(self, attempt: Attempt, plan: Plan, error: UpstreamError) -> Retry | None:
         attempt.is_billed = bool(attempt.usage) or (attempt.is_billed and not error.is_refusal)
@@ -138,13 +142,6 @@ class Attempts:
             return None
         self._paid_for.append(reason)
         return retry
-
-
-def _ending(finish: Delta, retry: Retry | None, has_answer: bool, plan: Plan) -> Delta:
-    if not retry:
-        return finish.with_note(repairs.remark(finish.finish, has_answer))
-    # A stream has shown the thinking, so the next attempt continues it. A whole reply without an answer starts afresh.
-    return finish._replace(finish="", usage=None) if plan.request.stream or has_answer else Delta()
 
 
 def _remember(first: Plan, accepted: Plan) -> None:

@@ -55,14 +55,11 @@ def after_no_answer(plan: Plan, finish: str) -> Retry | None:
     return None
 
 
-def may_stall(plan: Plan) -> bool:
-    """Only an agent in the middle of its work is asked to go on."""
-    is_free_text = not (plan.may_be_empty or plan.request.response_format)
-    return plan.messages[-1].role == "tool" and bool(plan.tools.offered) and is_free_text
-
-
-def after_stall(plan: Plan, turn: Message) -> Retry | None:
+def after_stall(plan: Plan, turn: Message, finish: str) -> Retry | None:
     """An answer that ends in a colon has announced a step and not taken it. The new prompt extends the old."""
+    is_at_work = plan.messages[-1].role == "tool" and plan.tools.offered  # Only an agent is asked to go on.
+    if finish != "stop" or not is_at_work or plan.may_be_empty or plan.request.response_format:
+        return None
     if not turn.text.rstrip().endswith((":", "\uff1a")) or turn.text.count("```") % 2:
         return None
     messages = (
@@ -71,6 +68,15 @@ def after_stall(plan: Plan, turn: Message) -> Retry | None:
         Message("user", _GO_ON),
     )
     return Retry("asked the model to go on, because it announced a step and stopped", replace(plan, messages=messages))
+
+
+def as_next_paragraph(deltas: Iterator[Delta]) -> Iterator[Delta]:
+    """The deltas of a model that was asked to go on, set apart from what it had said before."""
+    separator = "\n\n"
+    for delta in deltas:
+        if separator and delta.text:
+            delta, separator = delta._replace(text=separator + delta.text), ""
+        yield delta
 
 
 def after_refusal(plan: Plan, refused: Attempt, error: UpstreamError) -> Retry | None:

@@ -88,9 +88,14 @@ def as_proxy_error(error: Exception) -> ProxyError:
     return ProxyError(500, "internal_error", "The proxy has a bug; its log has the details.")
 
 
+def command(words: str = "") -> str:
+    """How a message names one of our commands."""
+    return f"`{f'deepseek-cursor-proxy {words}'.strip()}`"
+
+
 def config_command(key: str, value: str = "") -> str:
     """How a message tells the user to change a setting. A secret has no value here, because the command asks for it."""
-    return f"`deepseek-cursor-proxy config set {f'{key} {value}'.strip()}`"
+    return command(f"config set {key} {value}")
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

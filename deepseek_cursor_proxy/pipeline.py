@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from .backends import Backend, Deltas
+from .chat import Profile, Reply
 from .clients import profiles
 from .clients.replies import Writer, writer_for
 from .clients.request import parse_request
 from .errors import ProxyError, as_proxy_error
-from .messages import Profile, Reply
+from .models.routes import Caller
 from .reasoning.restore import Restorer
-from .routes import Caller
 from .settings.schema import Settings
 from .system.cancellation import Cancellation
 from .usage.accountant import Accountant

@@ -6,7 +6,7 @@ from email import message_from_string
 from unittest import mock
 
 from deepseek_cursor_proxy.errors import SetupError
-from deepseek_cursor_proxy.web import access
+from deepseek_cursor_proxy.server import access
 
 from .support.client import HEAD, KEY, OUTSIDE, Unfinished, chat_body, user
 from .support.deepseek import Gate, Say

@@ -3,7 +3,7 @@
 import json
 import unittest
 
-from deepseek_cursor_proxy.backends.chat.refusals import context_sizes, named_limit, refusal
+from deepseek_cursor_proxy.backends.completions.refusals import context_sizes, named_limit, refusal
 
 from .support.accounts import AccountsTest, usage
 from .support.client import assistant, result, system, user

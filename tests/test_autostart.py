@@ -14,7 +14,7 @@ import uuid
 from contextlib import redirect_stdout
 from unittest import mock
 
-from deepseek_cursor_proxy.commands.autostart import Autostart
+from deepseek_cursor_proxy.cli.autostart import Autostart
 from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.system import processes, services
 

@@ -4,9 +4,9 @@ import gc
 import time
 from unittest import mock
 
-from deepseek_cursor_proxy.commands import stats
-from deepseek_cursor_proxy.messages import Message
-from deepseek_cursor_proxy.usage import chats
+from deepseek_cursor_proxy.chat import Message
+from deepseek_cursor_proxy.cli import stats
+from deepseek_cursor_proxy.usage import caches as chats
 
 from .support.accounts import AccountsTest, days_ago, usage
 from .support.client import CURSOR, KEY, system, tool, user

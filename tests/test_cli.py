@@ -5,7 +5,7 @@ import unittest
 from contextlib import redirect_stdout
 
 from deepseek_cursor_proxy import cli
-from deepseek_cursor_proxy.commands.serve import instructions
+from deepseek_cursor_proxy.cli.serve import instructions
 from deepseek_cursor_proxy.errors import SettingsError
 from deepseek_cursor_proxy.settings.schema import DECLARATIONS, ProviderSettings
 from deepseek_cursor_proxy.settings.sources import flag_of

@@ -12,8 +12,8 @@ from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
-from deepseek_cursor_proxy.backends.cursor import backend, sessions
-from deepseek_cursor_proxy.commands.serve import instructions
+from deepseek_cursor_proxy.backends.bridge import backend, sessions
+from deepseek_cursor_proxy.cli.serve import instructions
 from deepseek_cursor_proxy.errors import SetupError
 
 from .support.bridge import CURSOR_KEY
@@ -354,7 +354,7 @@ class OnTheChatBackend(ProxyTest):
         self.assertEqual(exposed, "X-Request-ID, X-Cursor-Session-ID")
 
     def test_no_module_of_the_cursor_backend_is_loaded(self):
-        script = "import sys, deepseek_cursor_proxy.commands.serve; print(*sys.modules)"
+        script = "import sys, deepseek_cursor_proxy.cli.serve; print(*sys.modules)"
         modules = subprocess.run([sys.executable, "-S", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
         self.assertIn("web.handler", modules)
         self.assertNotIn("backends.cursor", modules)

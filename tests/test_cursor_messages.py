@@ -4,13 +4,13 @@ import re
 import struct
 import unittest
 
-from deepseek_cursor_proxy.backends.cursor import levels, rpc
-from deepseek_cursor_proxy.backends.cursor.answer import Answer
-from deepseek_cursor_proxy.backends.cursor.prompt import bridge_message
-from deepseek_cursor_proxy.backends.cursor.seen import Seen
+from deepseek_cursor_proxy.backends.bridge import levels, rpc
+from deepseek_cursor_proxy.backends.bridge.answer import Answer
+from deepseek_cursor_proxy.backends.bridge.prompt import bridge_message
+from deepseek_cursor_proxy.backends.bridge.seen import Seen
+from deepseek_cursor_proxy.chat import Call, Image, Message, ModelInfo, ModelParameter, Thinking
 from deepseek_cursor_proxy.errors import BadRequest, UpstreamError
-from deepseek_cursor_proxy.families import EFFORTS
-from deepseek_cursor_proxy.messages import Call, Image, Message, ModelInfo, ModelParameter, Thinking
+from deepseek_cursor_proxy.models.families import EFFORTS
 
 from .support.bridge import CATALOGUE
 

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import redirect_stdout
 from unittest import mock
 
-from deepseek_cursor_proxy.commands.doctor import doctor, publishable
+from deepseek_cursor_proxy.cli.doctor import doctor, publishable
 
 from .support import loopback, makers
 from .support.client import KEY, OUTSIDE, user
@@ -244,7 +244,7 @@ class TheUsersData(DoctorTest):
 
 class Secrets(DoctorTest):
     def test_in_a_terminal_deepseeks_variable_is_not_sent_to_another_provider(self):
-        with mock.patch("deepseek_cursor_proxy.commands.doctor.has_keyboard", return_value=True):
+        with mock.patch("deepseek_cursor_proxy.cli.doctor.has_keyboard", return_value=True):
             self.assertIn("enter your OpenRouter API key", self.doctor(provider="openrouter"))
             self.will_call_the_tool()
             self.assertIn("DeepSeek accepts it", self.doctor())

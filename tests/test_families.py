@@ -5,10 +5,10 @@ import json
 import unittest
 from typing import NamedTuple
 
-from deepseek_cursor_proxy.backends.chat.schemas import moonshot_flavoured
+from deepseek_cursor_proxy.backends.completions.schemas import moonshot_flavoured
 from deepseek_cursor_proxy.errors import BadRequest
-from deepseek_cursor_proxy.families import FAMILIES, family_of
-from deepseek_cursor_proxy.providers import PROVIDERS
+from deepseek_cursor_proxy.models.families import FAMILIES, family_of
+from deepseek_cursor_proxy.models.providers import PROVIDERS
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 from deepseek_cursor_proxy.usage.costs import Prices
 

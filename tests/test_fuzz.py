@@ -11,14 +11,14 @@ import re
 import unittest
 from itertools import chain
 
-from deepseek_cursor_proxy.backends.chat.stream import StreamReader
-from deepseek_cursor_proxy.backends.cursor import rpc
+from deepseek_cursor_proxy.backends.bridge import rpc
+from deepseek_cursor_proxy.backends.completions.stream import StreamReader
+from deepseek_cursor_proxy.chat import Delta, Reply
 from deepseek_cursor_proxy.clients.replies import StreamWriter, WholeWriter
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError
-from deepseek_cursor_proxy.messages import Delta, Reply
+from deepseek_cursor_proxy.server import framing
 from deepseek_cursor_proxy.settings import formats, sources
 from deepseek_cursor_proxy.system.jsontext import encode
-from deepseek_cursor_proxy.web import framing
 
 from .support import messy
 from .support.deepseek import Say, call

@@ -1,6 +1,6 @@
 """Histories that DeepSeek would refuse on every later turn."""
 
-from deepseek_cursor_proxy.backends.chat.images import IMAGE_NOTE
+from deepseek_cursor_proxy.backends.completions.repairs.images import IMAGE_NOTE
 from deepseek_cursor_proxy.clients.history import NO_RESULT, STRAY_RESULT
 
 from .support.client import assistant, result, system, user

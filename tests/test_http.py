@@ -11,9 +11,9 @@ from http.client import HTTPConnection
 from unittest import mock
 
 from deepseek_cursor_proxy.errors import ProxyError
+from deepseek_cursor_proxy.server.connection import ClientConnection
+from deepseek_cursor_proxy.server.listener import cannot_listen
 from deepseek_cursor_proxy.settings.schema import Settings
-from deepseek_cursor_proxy.web.connection import ClientConnection
-from deepseek_cursor_proxy.web.server import cannot_listen
 
 from .support.client import HEAD, KEY, OUTSIDE, chat_body, user
 from .support.deepseek import Gate, Say, Silence

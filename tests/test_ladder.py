@@ -2,7 +2,7 @@
 
 import unittest
 
-from deepseek_cursor_proxy.messages import Call, Image, Message
+from deepseek_cursor_proxy.chat import Call, Image, Message
 from deepseek_cursor_proxy.reasoning import fingerprints, ladder, pieces
 from deepseek_cursor_proxy.reasoning.ladder import StoredReply
 

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 
-from deepseek_cursor_proxy.commands.serve import ConfigWatcher
+from deepseek_cursor_proxy.cli.serve import ConfigWatcher
 from deepseek_cursor_proxy.settings import sources
 
 from .support.client import KEY, OUTSIDE, result, user

@@ -7,10 +7,10 @@ import unittest
 from unittest import mock
 from urllib.parse import quote
 
-from deepseek_cursor_proxy.backends.chat import markup
-from deepseek_cursor_proxy.backends.chat.markup import with_leaked_calls
+from deepseek_cursor_proxy.backends.completions.repairs import markup
+from deepseek_cursor_proxy.backends.completions.repairs.markup import with_leaked_calls
+from deepseek_cursor_proxy.chat import CallPiece, Delta
 from deepseek_cursor_proxy.errors import UpstreamError
-from deepseek_cursor_proxy.messages import CallPiece, Delta
 
 from .support.client import assistant, result, tool, user
 from .support.deepseek import Say, call

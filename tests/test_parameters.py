@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from deepseek_cursor_proxy.backends.chat.schemas import valid_parameters
+from deepseek_cursor_proxy.backends.completions.schemas import valid_parameters
 
 from .support.client import assistant, chat_body, result, system, tool, user
 from .support.deepseek import Say, call

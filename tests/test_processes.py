@@ -12,8 +12,8 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-from deepseek_cursor_proxy.backends.cursor import bridge
-from deepseek_cursor_proxy.backends.cursor.bridge import find_launcher
+from deepseek_cursor_proxy.backends.bridge import process as bridge
+from deepseek_cursor_proxy.backends.bridge.process import find_launcher
 from deepseek_cursor_proxy.errors import SetupError, UpstreamError
 from deepseek_cursor_proxy.system import processes
 

@@ -3,12 +3,12 @@
 import json
 import unittest
 
-from deepseek_cursor_proxy.backends.chat.enquiries import listed_models
-from deepseek_cursor_proxy.backends.chat.refusals import refusal
+from deepseek_cursor_proxy.backends.completions.enquiries import listed_models
+from deepseek_cursor_proxy.backends.completions.refusals import refusal
 from deepseek_cursor_proxy.errors import SettingsError
-from deepseek_cursor_proxy.names import offered
-from deepseek_cursor_proxy.providers import PROVIDERS
-from deepseek_cursor_proxy.routes import routes_of
+from deepseek_cursor_proxy.models.names import offered
+from deepseek_cursor_proxy.models.providers import PROVIDERS
+from deepseek_cursor_proxy.models.routes import routes_of
 from deepseek_cursor_proxy.settings.schema import Settings
 
 from .support import stages

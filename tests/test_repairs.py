@@ -4,10 +4,10 @@ import json
 import random
 import unittest
 
-from deepseek_cursor_proxy.backends.chat.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
-from deepseek_cursor_proxy.backends.chat.repairs import until_a_loop, without_loop
+from deepseek_cursor_proxy.backends.completions.repairs.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
+from deepseek_cursor_proxy.backends.completions.repairs.refused import until_a_loop, without_loop
+from deepseek_cursor_proxy.chat import Delta, Image
 from deepseek_cursor_proxy.errors import UpstreamError
-from deepseek_cursor_proxy.messages import Delta, Image
 
 from .support.client import assistant, result, user
 from .support.deepseek import PASS_BACK, Say, Silence, call, error, event, raw_stream, refuse, simple_rules

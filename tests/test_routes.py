@@ -5,7 +5,7 @@ import json
 import unittest
 
 from deepseek_cursor_proxy.errors import SettingsError
-from deepseek_cursor_proxy.providers import PROVIDERS
+from deepseek_cursor_proxy.models.providers import PROVIDERS
 from deepseek_cursor_proxy.settings import sources
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 

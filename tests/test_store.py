@@ -9,12 +9,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from deepseek_cursor_proxy.commands import control
+from deepseek_cursor_proxy import store as database
+from deepseek_cursor_proxy.cli import control
 from deepseek_cursor_proxy.errors import SetupError
-from deepseek_cursor_proxy.reasoning.store import ReplyStore
+from deepseek_cursor_proxy.reasoning.stored import ReplyStore
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
-from deepseek_cursor_proxy.system import database
-from deepseek_cursor_proxy.system.database import MIGRATIONS, Database, StoreUnavailable
+from deepseek_cursor_proxy.store import MIGRATIONS, Database, StoreUnavailable
 
 from .support import makers
 from .support.client import KEY, assistant, result, system, user
@@ -71,7 +71,7 @@ class Contents(StoreTest):
         self.say(Say("Rare.", "A rare answer."), user())
         chat = (system(), user(), assistant("A rare answer."), user())
         self.assertEqual(self.restored(*chat), ["Rare."])
-        with patch("deepseek_cursor_proxy.reasoning.store.MAX_CANDIDATES", 2):
+        with patch("deepseek_cursor_proxy.reasoning.stored.MAX_CANDIDATES", 2):
             for text in ("One.", "Two."):
                 self.say(Say("Other.", text), user())
             self.assertEqual(self.restored(*chat), [""])

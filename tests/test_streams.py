@@ -3,11 +3,11 @@
 import json
 import unittest
 
-from deepseek_cursor_proxy.backends.chat.stream import StreamReader, read_events
+from deepseek_cursor_proxy.backends.completions.stream import StreamReader, read_events
+from deepseek_cursor_proxy.chat import Reply
 from deepseek_cursor_proxy.errors import UpstreamError
-from deepseek_cursor_proxy.families import DEEPSEEK
-from deepseek_cursor_proxy.limits import MAX_REPLY_SIZE
-from deepseek_cursor_proxy.messages import Reply
+from deepseek_cursor_proxy.models.families import DEEPSEEK
+from deepseek_cursor_proxy.system.limits import MAX_REPLY_SIZE
 
 from .support.client import user
 from .support.deepseek import USAGE, Say, call, event, raw_stream

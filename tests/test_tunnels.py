@@ -8,10 +8,10 @@ from functools import reduce
 from pathlib import Path
 from unittest import mock
 
-from deepseek_cursor_proxy.tunnels import Report, supervisor
-from deepseek_cursor_proxy.tunnels.cloudflared import Cloudflared
-from deepseek_cursor_proxy.tunnels.ngrok import Ngrok
-from deepseek_cursor_proxy.tunnels.supervisor import PROGRAMS, Target, Tunnel, Waits
+from deepseek_cursor_proxy.server.tunnels import Report, supervisor
+from deepseek_cursor_proxy.server.tunnels.cloudflared import Cloudflared
+from deepseek_cursor_proxy.server.tunnels.ngrok import Ngrok
+from deepseek_cursor_proxy.server.tunnels.supervisor import PROGRAMS, Target, Tunnel, Waits
 
 from .support.client import KEY
 from .support.harness import ProxyTest, install_script, is_running

@@ -6,8 +6,8 @@ from contextlib import closing
 from unittest import mock
 
 from deepseek_cursor_proxy.clients.request import parse_request
-from deepseek_cursor_proxy.limits import MAX_LINE_BYTES
 from deepseek_cursor_proxy.system.cancellation import Cancellation
+from deepseek_cursor_proxy.system.limits import MAX_LINE_BYTES
 
 from .support.client import CURSOR, KEY, assistant, chat_body, user
 from .support.deepseek import USAGE, Gate, Say, Silence, call, cut, end_early, error, event, raw_stream, refuse
@@ -232,7 +232,7 @@ class BrokenStreams(ProxyTest):
         self.assertEqual((answer.finish, answer.is_done), ("stop", True))
         self.assertEqual(self.restored(user(), assistant("Whole."), user()), ["R"])
 
-    @mock.patch("deepseek_cursor_proxy.messages.MAX_REPLY_SIZE", 10)
+    @mock.patch("deepseek_cursor_proxy.chat.MAX_REPLY_SIZE", 10)
     def test_an_endless_reply_is_stopped(self):
         self.deepseek.will(Say("Half a thought.", "x"))
         self.assertBroken(self.chat(), "The reply grew past")

@@ -4,8 +4,8 @@ import itertools
 import json
 from unittest import mock
 
-from deepseek_cursor_proxy.backends.chat import vision
-from deepseek_cursor_proxy.backends.chat.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE
+from deepseek_cursor_proxy.backends.completions import vision
+from deepseek_cursor_proxy.backends.completions.repairs.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
 
 from .support.accounts import AccountsTest, usage

@@ -6,13 +6,13 @@ Nothing outside this folder asks which one is in use. What differs between them 
 from collections.abc import Callable, Generator
 from typing import NamedTuple, Protocol
 
-from ..limits import Limits
-from ..messages import ChatRequest, Delta, ModelInfo, Plan
-from ..reasoning.store import Notebook
-from ..routes import Routes
+from ..chat import ChatRequest, Delta, ModelInfo, Plan
+from ..models.routes import Routes
+from ..reasoning.stored import Notebook
 from ..settings.schema import Settings
 from ..system.cancellation import Cancellation
 from ..system.jsontext import JsonObject, as_text, to_text
+from ..system.limits import Limits
 
 Deltas = Generator[Delta, None, None]
 
@@ -80,10 +80,10 @@ class Backend(Protocol):
 def backend_class(settings: Settings) -> type[Backend]:
     """Only the one in use is imported, so that the proxy starts sooner."""
     if settings.backend == "cursor":
-        from .cursor.backend import CursorBackend
+        from .bridge.backend import CursorBackend
 
         return CursorBackend
-    from .chat.backend import ChatBackend
+    from .completions.backend import ChatBackend
 
     return ChatBackend
 

@@ -8,8 +8,8 @@ is recognised by its own structure. An odd value in a history becomes text, sinc
 from itertools import groupby
 from typing import Any, TypeVar
 
+from ..chat import PART_SEPARATOR, Call, Image, Message, Tool
 from ..errors import BadRequest
-from ..messages import PART_SEPARATOR, Call, Image, Message, Tool
 from ..system.jsontext import JsonObject, as_text, members, to_text
 from . import custom_tools
 

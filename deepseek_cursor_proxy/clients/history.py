@@ -6,7 +6,7 @@ A client resends a broken history on every turn, so repairs are deterministic an
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
-from ..messages import PART_SEPARATOR, Call, Message
+from ..chat import PART_SEPARATOR, Call, Message
 
 NO_RESULT = "[No result was recorded for this call.]"
 STRAY_RESULT = "[The result of a tool call that is not in this conversation:]"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..messages import DroppedParameter, Message, Profile
+from ..chat import DroppedParameter, Message, Profile
 
 CURSOR = Profile(
     "Cursor",

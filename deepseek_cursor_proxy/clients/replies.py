@@ -9,8 +9,8 @@ import time
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Protocol
 
+from ..chat import Call, CallPiece, Delta, ModelInfo, Plan, Profile, Reply
 from ..errors import ProxyError
-from ..messages import Call, CallPiece, Delta, ModelInfo, Plan, Profile, Reply
 from ..system.jsontext import JsonObject, to_ascii
 from . import custom_tools
 from .mirror import Mirror, TagBreaker

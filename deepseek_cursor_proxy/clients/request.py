@@ -1,13 +1,13 @@
 """From the bytes that a client sent to one checked ChatRequest, or to a 400 that names the field."""
 
+from ..chat import ChatRequest, Message, Profile, Thinking, Tool
 from ..errors import BadRequest
-from ..families import EFFORTS
-from ..limits import MAX_JSON_DEPTH
-from ..messages import ChatRequest, Message, Profile, Thinking, Tool
-from ..names import read_model_name
-from ..routes import Caller
+from ..models.families import EFFORTS
+from ..models.names import read_model_name
+from ..models.routes import Caller
 from ..settings.schema import Settings
 from ..system.jsontext import JsonObject, as_text, is_deeper_than, member, parse, to_text
+from ..system.limits import MAX_JSON_DEPTH
 from . import dialects, history, profiles
 from .dialects import objects, optional
 from .mirror import without_mirror

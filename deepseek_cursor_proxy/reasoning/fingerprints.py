@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+from ..chat import Call, Message
 from ..clients import custom_tools
 from ..clients.mirror import comparable_text
-from ..families import DEEPSEEKS_ID
-from ..limits import MAX_JSON_DEPTH
-from ..messages import Call, Message
+from ..models.families import DEEPSEEKS_ID
 from ..system.jsontext import is_deeper_than, utf8
+from ..system.limits import MAX_JSON_DEPTH
 
 SIZE = 16  # In bytes.
 STEP_SIZE = 4  # Of each hash in `Located.steps`.

@@ -11,8 +11,8 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
+from ..chat import Call, Message
 from ..clients.mirror import comparable_text
-from ..messages import Call, Message
 from ..system.jsontext import utf8
 from . import fingerprints, ladder
 from .fingerprints import SIZE, Position

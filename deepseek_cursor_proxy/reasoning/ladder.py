@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
+from ..chat import Call, Memo, Message
 from ..clients import custom_tools
 from ..clients.mirror import comparable_text, without_mirror
-from ..messages import Call, Memo, Message
 from ..system.jsontext import parse_object
 from . import fingerprints
 from .fingerprints import Located, Position, meaning

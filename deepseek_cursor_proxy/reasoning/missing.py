@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+from ..chat import Call, Message, Plan, last_user_message
 from ..clients.history import STRAY_RESULT
 from ..errors import ProxyError, config_command
-from ..families import FAMILIES
-from ..messages import Call, Message, Plan, last_user_message
-from ..providers import own_call_ids
+from ..models.families import FAMILIES
+from ..models.providers import own_call_ids
 from ..system.jsontext import utf8
 from .fingerprints import typed_words, without_random_part
 from .ladder import Turn

@@ -2,13 +2,13 @@
 
 import sqlite3
 
+from ..chat import Message
 from ..clients.dialects import objects, read_call
 from ..errors import BadRequest
-from ..messages import Message
-from ..system.database import Database
+from ..store import Database
 from ..system.jsontext import as_text, parse_object
 from .format_1 import of_imported
-from .store import Record
+from .stored import Record
 
 _TABLE = "reasoning_cache"
 

@@ -6,9 +6,9 @@ Only the stored replies can show where a turn began and ended, so clients/histor
 from collections.abc import Sequence
 from itertools import pairwise
 
+from ..chat import Message
 from ..clients.history import join_turns
 from ..clients.mirror import comparable_text
-from ..messages import Message
 from . import fingerprints
 from .ladder import EXACT, Lookup, StoredReply, Turn, begins_with_same_ids, without_spaces
 

@@ -5,16 +5,16 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
+from ..chat import Call, Message, Plan, Reply
 from ..clients import custom_tools
 from ..errors import ProxyError
-from ..messages import Call, Message, Plan, Reply
-from ..routes import Caller
+from ..models.routes import Caller
 from ..settings.schema import Settings
-from ..system.database import StoreUnavailable
+from ..store import StoreUnavailable
 from . import fingerprints, format_1, ladder, missing, pieces
 from .fingerprints import Located, Position
 from .ladder import StoredReply, Turn
-from .store import Notebook, Record, ReplyStore
+from .stored import Notebook, Record, ReplyStore
 
 _NO_KEY = " "  # Owns the chats of a proxy that holds only added providers' keys. No client can present it.
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ..families import EFFORTS
-from ..limits import MIB
+from ..models.families import EFFORTS
+from ..system.limits import MIB
 from . import values
 from .formats import Entry
 
@@ -53,6 +53,8 @@ class ProviderSettings:
     api_key: str | None = field(default=None, repr=False)
     extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
+    fallback_model: str | None = None
+    subagent_model: str | None = None
 
     @property
     def held_key(self) -> str | None:
@@ -129,6 +131,12 @@ class Settings:
         values.choice("reject", "recover", "placeholder"),
         "For a tool-call turn whose reasoning is not in the store: reject, recover or placeholder.",
         "MISSING_REASONING_STRATEGY",
+    )
+    fallback_model: str | None = setting(
+        None, values.word, "The model that takes over the main provider's chats while that is down or out of money."
+    )
+    subagent_model: str | None = setting(
+        None, values.word, "The model for the sub-agents of the main provider's chats."
     )
     vision_model: str | None = setting(
         None,
@@ -235,7 +243,7 @@ class Settings:
     def main(self) -> ProviderSettings:
         if self.backend == "cursor":
             return ProviderSettings(api_key=self.cursor_api_key)
-        return ProviderSettings(self.base_url, self.provider, self.api_key, self.extra_headers, self.extra_body)
+        return ProviderSettings(**{name: getattr(self, name) for name in PROVIDER_FIELDS})
 
     @property
     def held_key(self) -> str | None:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import providers
 from ..errors import SettingsError
+from ..models import providers
 from ..system.files import create_private
 from . import values
 from .formats import Entry, read_config, read_dotenv

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 from .. import __version__
 from ..errors import ProxyError, UpstreamError
-from ..limits import MIB
 from .cancellation import Cancellation, CheckedSocket, is_ready
 from .jsontext import JsonObject, encode, parse_object
+from .limits import MIB
 from .network import connect, reason_of
 
 _MAX_IDLE_CONNECTIONS = 16

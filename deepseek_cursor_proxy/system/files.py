@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from ..limits import MIB
+from .limits import MIB
 
 MAX_LOG_FILE_BYTES = 5 * MIB
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TextIO, cast
 
-from ..limits import MIB
 from .files import LogFile
+from .limits import MIB
 
 MAX_LINE_CHARS = 4000
 MAX_BACKLOG_CHARS = 16 * MIB  # With --verbose, one request can log several megabytes at once.

@@ -4,19 +4,19 @@ import logging
 import time
 from dataclasses import replace
 
+from ..chat import Attempt, Plan, Profile
 from ..clients.profiles import CURSOR
 from ..errors import ProxyError, SetupError, redact
-from ..messages import Attempt, Plan, Profile
-from ..routes import Caller
+from ..models.routes import Caller
+from ..outcome import Outcome
 from ..settings.schema import Settings
 from ..system.jsontext import JsonObject, to_text, utf8
 from ..system.terminal import UNCUT, printable, shortened
 from .activity import Activity, Arrival
 from .budget import Budget
-from .chats import loss_of, title_of
+from .caches import loss_of, title_of
 from .costs import Charge, Prices, Tokens, charge_of, dollars, total
 from .ledger import UNANSWERED, Entry, Ledger
-from .outcome import Outcome
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import UpstreamError
-from ..routes import Route
+from ..models.routes import Route
+from ..outcome import Outcome
 from ..system.files import replace_private
 from ..system.jsontext import JsonObject, as_text, parse_object
-from .chats import Chats
+from .caches import Chats
 from .ledger import Ledger
-from .outcome import Outcome
 
 _ARRIVAL_PRECISION = 60  # In seconds. The file is not written more often, unless the address changes.
 

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 
 from ..errors import ProxyError, config_command
-from ..system.database import StoreUnavailable
+from ..store import StoreUnavailable
 from .costs import dollars
 from .ledger import Entry, Ledger
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import names, providers
+from ..chat import Attempt, Message, Plan
 from ..errors import SettingsError
-from ..messages import Attempt, Message, Plan
-from ..routes import Route
+from ..models import names, providers
+from ..models.routes import Route
 from ..system.jsontext import JsonObject, member, parse, to_text, utf8
 
 CACHE_STEP = 128  # DeepSeek's context cache hits in whole steps of this many tokens.

@@ -11,7 +11,7 @@ from datetime import date, timedelta
 from functools import partial
 from typing import NamedTuple
 
-from ..system.database import Database, StoreUnavailable
+from ..store import Database, StoreUnavailable
 from ..system.jsontext import JsonObject
 from .costs import Charge, total
 

@@ -12,16 +12,16 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from deepseek_cursor_proxy.backends.chat.backend import ChatBackend
-from deepseek_cursor_proxy.backends.chat.request import body_of
+from deepseek_cursor_proxy.backends.completions.backend import ChatBackend
+from deepseek_cursor_proxy.backends.completions.body import body_of
+from deepseek_cursor_proxy.chat import Call, Message
 from deepseek_cursor_proxy.clients.request import parse_request
-from deepseek_cursor_proxy.limits import Limits
-from deepseek_cursor_proxy.messages import Call, Message
 from deepseek_cursor_proxy.reasoning import fingerprints
 from deepseek_cursor_proxy.reasoning.restore import Restorer
-from deepseek_cursor_proxy.reasoning.store import MAX_CANDIDATES, Record, ReplyStore
+from deepseek_cursor_proxy.reasoning.stored import MAX_CANDIDATES, Record, ReplyStore
 from deepseek_cursor_proxy.settings.schema import Settings
-from deepseek_cursor_proxy.system.database import Database
+from deepseek_cursor_proxy.store import Database
+from deepseek_cursor_proxy.system.limits import Limits
 
 from ..support.client import KEY, assistant, chat_body, result, system, tool, user
 from ..support.deepseek import call

@@ -9,9 +9,9 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from deepseek_cursor_proxy.messages import Message
-from deepseek_cursor_proxy.reasoning.store import Record
-from deepseek_cursor_proxy.system.database import Database
+from deepseek_cursor_proxy.chat import Message
+from deepseek_cursor_proxy.reasoning.stored import Record
+from deepseek_cursor_proxy.store import Database
 
 from ..support.deepseek import Say
 from .contenders import PEERS, Contender

@@ -12,8 +12,8 @@ from unittest import mock
 
 import openai
 
-from deepseek_cursor_proxy.backends.cursor import confinement, rpc
-from deepseek_cursor_proxy.backends.cursor.bridge import Bridge, find_launcher
+from deepseek_cursor_proxy.backends.bridge import confinement, rpc
+from deepseek_cursor_proxy.backends.bridge.process import Bridge, find_launcher
 from deepseek_cursor_proxy.system.cancellation import Cancellation
 
 from ..support.bridge import ANSWER, CURSOR_KEY, THINKING

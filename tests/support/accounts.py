@@ -6,7 +6,7 @@ import re
 from contextlib import redirect_stdout
 from datetime import date, timedelta
 
-from deepseek_cursor_proxy.commands.stats import stats
+from deepseek_cursor_proxy.cli.stats import stats
 from deepseek_cursor_proxy.settings.schema import Settings
 
 from .client import result

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from deepseek_cursor_proxy.app import Proxy
-from deepseek_cursor_proxy.backends.cursor.run import Agent
+from deepseek_cursor_proxy.backends.bridge.run import Agent
+from deepseek_cursor_proxy.server.app import Proxy
 from deepseek_cursor_proxy.settings.schema import CURSOR_DEFAULTS, Settings
 
 from .bridge import ANSWER, CURSOR_KEY, THINKING

@@ -16,9 +16,9 @@ import unittest
 from contextlib import closing
 from pathlib import Path
 
-from deepseek_cursor_proxy.app import Proxy
-from deepseek_cursor_proxy.limits import Limits
+from deepseek_cursor_proxy.server.app import Proxy
 from deepseek_cursor_proxy.settings.schema import Settings
+from deepseek_cursor_proxy.system.limits import Limits
 
 from .client import Client
 from .deepseek import FakeDeepSeek

@@ -11,16 +11,16 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from deepseek_cursor_proxy.backends.chat.backend import ChatBackend
+from deepseek_cursor_proxy.backends.completions.backend import ChatBackend
+from deepseek_cursor_proxy.chat import Call, CallPiece, Delta, Reply
 from deepseek_cursor_proxy.clients.request import parse_request
-from deepseek_cursor_proxy.limits import Limits
-from deepseek_cursor_proxy.messages import Call, CallPiece, Delta, Reply
+from deepseek_cursor_proxy.models.routes import Caller
 from deepseek_cursor_proxy.reasoning.fingerprints import with_random_part
 from deepseek_cursor_proxy.reasoning.restore import Restorer
-from deepseek_cursor_proxy.reasoning.store import ReplyStore
-from deepseek_cursor_proxy.routes import Caller
+from deepseek_cursor_proxy.reasoning.stored import ReplyStore
 from deepseek_cursor_proxy.settings.schema import Settings
-from deepseek_cursor_proxy.system.database import Database
+from deepseek_cursor_proxy.store import Database
+from deepseek_cursor_proxy.system.limits import Limits
 
 from .client import chat_body, tool
 

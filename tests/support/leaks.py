@@ -1,7 +1,7 @@
 """Leaked DSML markup, and the means to send it through the step that repairs it."""
 
-from deepseek_cursor_proxy.backends.chat.markup import with_leaked_calls
-from deepseek_cursor_proxy.messages import Delta, Reply
+from deepseek_cursor_proxy.backends.completions.repairs.markup import with_leaked_calls
+from deepseek_cursor_proxy.chat import Delta, Reply
 
 BLOCK = """<｜DSML｜tool_calls>
 <｜DSML｜invoke name="read">

@@ -2,12 +2,12 @@
 
 import json
 
-from deepseek_cursor_proxy.backends.chat.backend import ChatBackend
-from deepseek_cursor_proxy.backends.chat.request import body_of
+from deepseek_cursor_proxy.backends.completions.backend import ChatBackend
+from deepseek_cursor_proxy.backends.completions.body import body_of
 from deepseek_cursor_proxy.clients.request import parse_request
-from deepseek_cursor_proxy.limits import Limits
-from deepseek_cursor_proxy.routes import Caller, routes_of
+from deepseek_cursor_proxy.models.routes import Caller, routes_of
 from deepseek_cursor_proxy.settings.schema import Settings
+from deepseek_cursor_proxy.system.limits import Limits
 
 from .client import KEY, user
 

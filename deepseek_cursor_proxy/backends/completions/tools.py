@@ -1,0 +1,96 @@
+"""The tools in the forms and under the names that a model accepts, and the choice among them that it can obey."""
+
+import hashlib
+import re
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+from ...chat import Call, Message, Plan, Tool, Toolset
+from ...clients import custom_tools
+from ...system.jsontext import JsonObject, as_text, utf8
+from .schemas import can_be_strict, moonshot_flavoured, valid_parameters
+
+_LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_DEEPSEEKS_OWN_TOOLS = ("deepseek_web_search", "deepseek_read_url")
+
+
+def with_tools(plan: Plan) -> Plan:
+    request, has_deepseeks_form = plan.request, plan.route.provider.has_deepseeks_form
+    taken = {tool.name for tool in request.tools}
+    names = {tool.name: legal_name(tool.name, taken) for tool in request.tools}
+    custom = frozenset(names[tool.name] for tool in request.tools if tool.is_custom)
+    choice, allowed, notes = _possible_choice(plan)
+    functions = {tool.name: _function(tool, names[tool.name], plan.family.schemas) for tool in request.tools}
+    if plan.family.schemas != "openai" and any(tool.strict for tool in request.tools):
+        # DeepSeek refuses `strict` in JSON mode, and on only some of the tools. So one tool decides for all.
+        schemas = (function.get("parameters", {}) for function in functions.values())
+        if (
+            all(tool.strict for tool in request.tools)
+            and not request.response_format
+            and all(map(can_be_strict, schemas))
+        ):
+            functions = {name: function | {"strict": True} for name, function in functions.items()}
+        else:
+            notes.append("left out `strict`, which is sent only on all tools, for simple schemas, outside JSON mode")
+    definitions = [{"type": "function", "function": functions[name]} for name in functions if name in allowed]
+    own = _DEEPSEEKS_OWN_TOOLS if has_deepseeks_form else ()
+    definitions += [tool for tool in request.server_tools if tool.get("type") in own]
+    if left_out := [as_text(tool.get("type"))[:64] for tool in request.server_tools if tool.get("type") not in own]:
+        notes.append(f"left out tools that only their maker can run: {', '.join(left_out[:10])}")
+    if plan.parameters.get("parallel_tool_calls") is False and functions and has_deepseeks_form:
+        notes.append("DeepSeek ignores `parallel_tool_calls: false`")
+    named = choice == "named" and {"type": "function", "function": {"name": names[request.forced_tool]}}
+    offered = () if choice == "none" else [request.forced_tool] if request.forced_tool else allowed
+    tools = Toolset(
+        tuple(definitions),
+        (named or choice) if definitions else None,
+        frozenset(names[name] for name in offered),
+        {upstream: name for name, upstream in names.items()},
+        custom,
+    )
+    messages = tuple([_as_made(message, names, custom) if message.calls else message for message in plan.messages])
+    return replace(plan, messages=messages, tools=tools, notes=(*plan.notes, *notes))
+
+
+def _possible_choice(plan: Plan) -> tuple[str | None, frozenset[str], list[str]]:
+    """The choice, the tools to offer, and notes. A model that refuses a choice gets only what that allows."""
+    request, family = plan.request, plan.family
+    choice = request.tool_choice
+    if choice is None or choice in family.tool_choices or (family.obeys_without_thinking and not plan.thinking.enabled):
+        return choice, request.allowed_tools, []
+    if choice == "none":
+        return None, frozenset(), []
+    allowed = frozenset([request.forced_tool]) if request.forced_tool else request.allowed_tools
+    if "required" in family.tool_choices:
+        return "required", allowed, []
+    return "auto", allowed, [f"{plan.label} cannot be forced to call a tool, so it decides that itself"]
+
+
+def legal_name(name: str, taken: Container[str] = ()) -> str:
+    """The name depends on no other tool, so it stays the same when a mode switch changes the list."""
+    if _LEGAL_NAME.fullmatch(name):
+        return name
+    legal = f"{re.sub(r'[^a-zA-Z0-9_-]', '_', name)[:55]}_{hashlib.sha256(utf8(name)).hexdigest()[:8]}"
+    while legal in taken:
+        legal += "_"
+    return legal
+
+
+def _function(tool: Tool, name: str, schemas: str) -> JsonObject:
+    function: JsonObject = {"name": name}
+    if tool.description is not None:
+        function["description"] = tool.description
+    if tool.schema is not None:
+        schema = valid_parameters(tool.schema)
+        function["parameters"] = moonshot_flavoured(schema) if schemas == "moonshot" else schema
+    return function | {"strict": True} if tool.strict and schemas == "openai" else function
+
+
+def _as_made(turn: Message, names: Mapping[str, str], custom: frozenset[str]) -> Message:
+    """A past turn with its calls as the model made them, before we rewrote them for the client."""
+    calls = []
+    for id, name, arguments in turn.calls:
+        name = names.get(name) or legal_name(name)
+        is_bare = name in custom and not custom_tools.is_wrapped(arguments)
+        calls.append(Call(id, name, custom_tools.wrap(arguments) if is_bare else arguments))
+    return turn if tuple(calls) == turn.calls else turn._replace(calls=tuple(calls))

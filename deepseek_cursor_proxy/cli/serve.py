@@ -1,0 +1,164 @@
+"""Runs the proxy until it is told to stop, and applies changes of the config file meanwhile."""
+
+import logging
+import re
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+
+from .. import __version__
+from ..errors import SettingsError, SetupError
+from ..server.app import Proxy
+from ..server.listener import Service
+from ..settings import sources
+from ..settings.schema import NEED_RESTART, Settings
+from ..system.limits import Limits
+from ..system.terminal import in_background, say
+from .running import findable
+
+log = logging.getLogger(__name__)
+
+
+def serve(load: Callable[[str | None], Settings]) -> int:
+    """`load` gives the settings, with this text for the config file's, or else with the file as it is."""
+    settings, limits = load(None), Limits()
+    watcher = ConfigWatcher(settings, load)
+    _allow_descriptors(limits.connections)
+    signals = _catch_signals()
+    with in_background():
+        proxy = Proxy(settings, limits)
+        with findable(proxy.server):  # Its file goes last, so `stop` returns when all is over.
+            try:
+                say(*instructions(proxy.service, proxy.server.address))
+                proxy.service.backend.look_around()
+                if settings.tunnel != "none":
+                    proxy.open_tunnel(_announce)
+                while not (proxy.server.is_asked_to_stop or _has_come(signals)):
+                    watcher.check(proxy)
+            finally:
+                proxy.close(is_impatient=lambda: not signals.empty())
+    return 0
+
+
+class ConfigWatcher:
+    """Applies a saved change of the config file. A file that is wrong, empty or missing changes nothing."""
+
+    def __init__(self, settings: Settings, load: Callable[[str | None], Settings]) -> None:
+        self._path = settings.config_path
+        self._load = load
+        self._seen = self._handled = self._content()
+
+    def check(self, proxy: Proxy) -> None:
+        """An editor may save in several writes, so a content counts once two checks in a row have seen it."""
+        if not proxy.service.settings.reload_config:
+            return
+        seen, self._seen = self._seen, self._content()
+        if seen == self._seen != self._handled:
+            self._handled, was_wrong = seen, proxy.server.settings_problem
+            try:
+                problem = self._apply(proxy, seen)
+            except SetupError as error:
+                problem = f"{error} The earlier settings still apply."
+            proxy.server.settings_problem = problem
+            if problem:
+                log.warning("%s", problem)
+            elif was_wrong:
+                log.info("The config file applies again.")
+
+    def _apply(self, proxy: Proxy, content: bytes | str) -> str:
+        """Returns what still waits for a restart."""
+        if isinstance(content, str):
+            raise SettingsError(f"Cannot read {self._path}: {content}.")
+        if not (text := sources.decoded(content, self._path)).strip():
+            raise SettingsError(f"{self._path} is empty.")
+        service, wanted = proxy.service, self._load(text)
+        old, new = service.settings.by_key(), wanted.by_key()
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        waiting = [key for key in changed if key in NEED_RESTART]
+        if "backend" not in waiting and changed != waiting:  # The other settings depend on the backend.
+            entered = _what_to_enter(service)
+            proxy.apply(replace(wanted, **{key: old[key] for key in waiting}))
+            log.info(
+                "The config file has changed, and these apply now: %s.",
+                ", ".join(one for one in changed if one not in waiting),
+            )
+            say(*(line for line in _what_to_enter(proxy.service) if line not in entered))
+            proxy.service.backend.look_around()
+        advice = "run `deepseek-cursor-proxy stop`, and start the proxy again"
+        return f"The change of {', '.join(waiting)} needs a restart: {advice}." if waiting else ""
+
+    def _content(self) -> bytes | str:
+        """The file's bytes, or why there are none."""
+        try:
+            return self._path.read_bytes()
+        except OSError as error:
+            return error.strerror or "it is not there"
+
+
+def _has_come(signals: SimpleQueue[int]) -> bool:
+    with suppress(Empty):
+        return bool(signals.get(timeout=0.2))  # Windows delivers Ctrl-C only between two waits.
+    return False
+
+
+def _catch_signals() -> SimpleQueue[int]:
+    signals: SimpleQueue[int] = SimpleQueue()
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)
+        if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup ignores it.
+            signal.signal(number, lambda received, frame: signals.put(received))
+    return signals
+
+
+def _allow_descriptors(connections: int) -> None:
+    """macOS allows 256 by default, and each answer needs two."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < 4 * connections:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE,
+                    (4 * connections if hard < 0 else min(4 * connections, hard), hard),
+                )
+
+
+def instructions(service: Service, address: str) -> list[str]:
+    """What start-up prints: where the proxy is, and what to put into Cursor."""
+    local, settings, description = f"http://{address}", service.settings, service.backend.describe()
+    lines = [
+        f"deepseek-cursor-proxy {__version__} is listening on {local}",
+        f"  Status:    {local}/status",
+        *_what_to_enter(service),
+        *(f"  {label + ':':<10} {text}" for label, text in description.facts),
+    ]
+    if settings.daily_budget_usd:
+        lines.append(f"  Budget:    ${settings.daily_budget_usd:g} a day")
+    if settings.trace_dir:
+        lines.append(f"  Traces:    {settings.trace_dir} (they hold your prompts)")
+    if settings.tunnel != "none":
+        lines.append(f"  Local URL: {local}/v1 (starting {settings.tunnel} for the Base URL that Cursor needs)")
+    else:
+        hint = " (no tunnel: Cursor itself needs a public URL)" if description.is_for_cursor else ""
+        lines.append(f"  Base URL:  {local}/v1{hint}")
+    is_public = settings.tunnel != "none" or not re.fullmatch(r"localhost|127\.[\d.]+|::1", settings.host)
+    return [*lines, description.public_warning] if is_public and description.public_warning else lines
+
+
+def _what_to_enter(service: Service) -> list[str]:
+    description = service.backend.describe()
+    return [
+        f"  Models:    {', '.join(description.models)} ({description.model_hint})",
+        f"  API key:   {service.gate.key_to_enter(description.provider, is_shown=True)}",
+    ]
+
+
+def _announce(url: str, has_changed: bool) -> None:
+    if has_changed:
+        say(f"The public URL has changed. Put the new Base URL into Cursor: {url}/v1")
+    else:
+        say(f"  Base URL:  {url}/v1 (put this into Cursor: Settings > Models > API Keys > Override OpenAI Base URL)")

@@ -1,0 +1,280 @@
+"""The table of providers: where each is, how it spells thinking, and what it needs. Adding one is one row."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlsplit
+
+from ..system.jsontext import JsonObject, merged
+from .families import EFFORT, HEX_ID, Efforts, Family
+
+_ON: JsonObject = {"thinking": {"type": "enabled"}, "reasoning_effort": EFFORT}
+_OFF: JsonObject = {"thinking": {"type": "disabled"}}
+_ONLY_EFFORT: JsonObject = {"reasoning_effort": EFFORT}
+_EFFORT_NONE: JsonObject = {"reasoning_effort": "none"}
+# For a server that hands the switch to the model's chat template, where it has one of two names.
+_TEMPLATE_ON = _ONLY_EFFORT | {"chat_template_kwargs": {"thinking": True, "enable_thinking": True}}
+_TEMPLATE_OFF = _EFFORT_NONE | {"chat_template_kwargs": {"thinking": False, "enable_thinking": False}}
+_ENABLE_ON, _ENABLE_OFF = {"enable_thinking": True, **_ONLY_EFFORT}, {"enable_thinking": False}
+# A server of one's own may call a model anything. But Cursor checks a key and writes summaries under names like these.
+_ANY_NAME = r"^(?!gpt-\d|o\d\b|claude-|gemini-|grok-|composer-)"
+_NO_LOW = ("high", "high", "max")
+_GENEROUS = 65_536  # In tokens. It is enough for long thinking, and leaves most of any context to the chat.
+
+
+@dataclass(frozen=True)
+class Provider:
+    """One host's form of the Chat Completions protocol."""
+
+    name: str  # As the settings spell it.
+    title: str  # As messages spell it.
+    url: str = ""  # Its usual address. A server that users run themselves has none.
+    address: str = ""  # A pattern for the end of its host and port.
+    thinking_on: JsonObject = field(default_factory=dict)
+    thinking_off: JsonObject = field(default_factory=dict)
+    relays: str | None = None  # A pattern for the families that get their maker's own switch instead of those two.
+    # Its own words for the efforts, or None if it takes none, by a pattern for the model's name.
+    efforts: Mapping[str, Efforts | None] = field(default_factory=dict)
+    has_templates: bool = False  # It hands `chat_template_kwargs` to the model's chat template.
+    takes_reasoning: bool = True
+    reasoning_field: str = "reasoning_content"  # The field in which it takes reasoning back.
+    session_header: str = ""  # It wants one stable id for each chat in this header.
+    needs_json_arguments: bool = False  # It refuses a chat in which a past call's arguments are not a JSON object.
+    max_tokens: int = 0  # Sent if the client sends none, because this provider would stop after a few thousand.
+    call_ids: str = HEX_ID  # A pattern for the call ids that it may make, beside the family's.
+    own_names: str = r"deepseek|/|^ep-"  # A pattern for the names that it gets. The `model` setting serves the others.
+    models: tuple[str, ...] = ()  # The names to offer, where they are known. The first is the default.
+    plan_url: str | None = None  # A pattern for the addresses of its subscriptions, where its prices do not apply.
+    plan_models: tuple[str, ...] = ()  # The names there, if they differ.
+    keys_page: str = ""
+    top_up_page: str = ""
+    other_protocols: str = ""  # How Codex and Claude Code reach it directly.
+
+    @property
+    def has_deepseeks_form(self) -> bool:
+        """True also for an unknown address. Only `is DEEPSEEK` means DeepSeek's own API."""
+        return self.name == "deepseek"
+
+
+DEEPSEEK = Provider(
+    "deepseek",
+    "DeepSeek",
+    "https://api.deepseek.com",
+    r"deepseek\.com",
+    relays="",
+    call_ids="",
+    own_names="deepseek",
+    models=("deepseek-v4-pro", "deepseek-flash"),
+    keys_page="https://platform.deepseek.com/api_keys",
+    top_up_page="https://platform.deepseek.com/top_up",
+    other_protocols='For Codex, add a model provider with base_url = "https://api.deepseek.com" and wire_api ='
+    ' "responses". For Claude Code, set ANTHROPIC_BASE_URL=https://api.deepseek.com/anthropic.',
+)
+UNKNOWN = replace(DEEPSEEK, url="", address="", call_ids=HEX_ID)
+CURSOR = Provider("cursor", "Cursor", takes_reasoning=False)  # The Cursor backend's. No setting names it.
+
+PROVIDERS = (
+    DEEPSEEK,
+    Provider(
+        "openrouter",
+        "OpenRouter",
+        "https://openrouter.ai/api/v1",
+        r"openrouter\.ai",
+        {"reasoning": {"effort": EFFORT}},
+        {"reasoning": {"enabled": False}},
+        efforts={r"deepseek-v4-(pro|flash)(:|$)": ("low", "high", "xhigh")},
+        reasoning_field="reasoning",
+        models=("deepseek/deepseek-v4-pro", "deepseek/deepseek-v4.1-flash"),
+    ),
+    Provider(
+        "opencode",
+        "OpenCode",
+        "https://opencode.ai/zen/v1",
+        r"opencode\.ai",
+        _ONLY_EFFORT,
+        _OFF,
+        relays="Kimi|GLM|MiMo|MiniMax|Qwen",
+        session_header="x-opencode-session",
+        models=("deepseek-v4-pro", "deepseek-v4.1-flash"),
+    ),
+    Provider(
+        "siliconflow",
+        "SiliconFlow",
+        "https://api.siliconflow.com/v1",
+        r"siliconflow\.(cn|com)",
+        _ENABLE_ON,
+        _ENABLE_OFF,
+        efforts={"v4-flash": _NO_LOW, "": None},
+        models=("deepseek-ai/DeepSeek-V4-Pro",),
+    ),
+    Provider(
+        "volcengine",
+        "Volcengine Ark",
+        "https://ark.cn-beijing.volces.com/api/v3",
+        r"volces\.com",
+        _ON,
+        _OFF,
+        max_tokens=_GENEROUS,
+    ),
+    Provider(
+        "dashscope",
+        "DashScope",
+        "https://dashscope.aliyuncs.com/compatible-mode/v1",
+        r"(dashscope[\w-]*|maas)\.aliyuncs\.com|qwencloudapi\.com|qianwenaiapi\.com",
+        _ENABLE_ON,
+        _ENABLE_OFF,
+        relays="Qwen",
+        needs_json_arguments=True,
+        own_names=r"deepseek|qwen|/|^ep-",
+        models=("deepseek-v4-pro", "deepseek-v4.1-flash", "qwen3.8-max", "qwen3.8-flash"),
+        plan_url="//(coding|token-plan)",
+    ),
+    Provider(
+        "fireworks",
+        "Fireworks",
+        "https://api.fireworks.ai/inference/v1",
+        r"fireworks\.ai",
+        _ONLY_EFFORT,  # It refuses `thinking` beside an effort.
+        _OFF,
+        max_tokens=_GENEROUS,
+        models=("accounts/fireworks/models/deepseek-v4p1-flash",),
+    ),
+    Provider(
+        "together",
+        "Together",
+        "https://api.together.ai/v1",
+        r"together\.(ai|xyz)",
+        {"reasoning": {"enabled": True}, **_ONLY_EFFORT},
+        {"reasoning": {"enabled": False}},
+        max_tokens=_GENEROUS,
+        models=("deepseek-ai/DeepSeek-V4.1-Flash",),
+    ),
+    Provider(
+        "nvidia",
+        "NVIDIA NIM",
+        "https://integrate.api.nvidia.com/v1",
+        r"nvidia\.com",
+        _TEMPLATE_ON,  # Flash obeys the effort, and Pro only the template's switch.
+        _TEMPLATE_OFF,
+        efforts={"": _NO_LOW},
+        has_templates=True,
+        models=("deepseek-ai/deepseek-v4.1-flash",),
+    ),
+    Provider(
+        "kimi",
+        "Kimi",
+        "https://api.moonshot.ai/v1",
+        r"moonshot\.(ai|cn)|kimi\.com",
+        relays="",
+        call_ids="",
+        own_names=r"kimi|^k\d",
+        models=("kimi-k3", "kimi-k3.1-pro", "kimi-k2.7-code"),
+        plan_url="/coding",
+        plan_models=("k3", "k3.1-pro", "kimi-for-coding"),
+    ),
+    Provider(
+        "glm",
+        "Z.ai",
+        "https://api.z.ai/api/paas/v4",
+        r"z\.ai|bigmodel\.cn",
+        relays="",
+        own_names="glm",
+        models=("glm-5.4", "glm-5.3", "glm-5.3-flash"),
+        plan_url="/coding/",
+    ),
+    Provider(
+        "mimo",
+        "Xiaomi MiMo",
+        "https://api.xiaomimimo.com/v1",
+        r"xiaomimimo\.com",
+        relays="",
+        own_names="mimo",
+        models=("mimo-v2.6-pro", "mimo-v2.6-flash"),
+        plan_url="//token-plan",
+    ),
+    Provider(
+        "minimax",
+        "MiniMax",
+        "https://api.minimax.io/v1",
+        r"minimax\.io|minimaxi\.com",
+        relays="",
+        own_names="minimax",
+        models=("MiniMax-M3", "MiniMax-M3.1-Flash", "MiniMax-M4"),
+    ),
+    Provider(
+        "ollama",
+        "Ollama",
+        "https://ollama.com/v1",
+        r"ollama\.com|[^.]*:11434",
+        _ONLY_EFFORT,
+        _EFFORT_NONE,
+        efforts={"^qwen": ("low", "high", "max")},  # It has no `xhigh`.
+        reasoning_field="reasoning",  # It drops `reasoning_content` without an error.
+        needs_json_arguments=True,
+        own_names=_ANY_NAME,
+        call_ids=HEX_ID + "|call_[a-z0-9]{8}",
+    ),
+    Provider(
+        "vllm",
+        "vLLM",
+        thinking_on=_TEMPLATE_ON,
+        thinking_off=_TEMPLATE_OFF,
+        has_templates=True,
+        reasoning_field="reasoning",
+        own_names=_ANY_NAME,
+        call_ids=HEX_ID + "|chatcmpl-tool-[0-9a-f]+",
+    ),
+    Provider("sglang", "SGLang", thinking_on=_ON, thinking_off=_OFF, has_templates=True, own_names=_ANY_NAME),
+    Provider(
+        "llamacpp",
+        "llama.cpp",
+        thinking_on=_TEMPLATE_ON,
+        thinking_off=_TEMPLATE_OFF,
+        has_templates=True,
+        needs_json_arguments=True,
+        own_names=_ANY_NAME,
+        call_ids=HEX_ID + "|[A-Za-z0-9]{20,}",
+    ),
+)
+NAMES = tuple(provider.name for provider in PROVIDERS)
+
+
+def by_name(name: str) -> Provider | None:
+    plain = re.sub(r"[._-]", "", name.lower())
+    return next((provider for provider in PROVIDERS if provider.name == plain), None)
+
+
+def by_address(url: str) -> Provider | None:
+    host = urlsplit(url).netloc.lower().removesuffix(":443")
+    return next((row for row in PROVIDERS if row.address and re.search(rf"(^|\.)({row.address})$", host)), None)
+
+
+def own_call_ids(provider: Provider, family: Family) -> str:
+    """A pattern for the ids that this model may have made here."""
+    return "|".join(filter(None, (family.call_ids, provider.call_ids)))
+
+
+def thinking_fields(provider: Provider, family: Family, model: str, effort: str | None) -> JsonObject:
+    """The fields that switch thinking on with one of our three efforts, or off if there is none."""
+    is_relayed = provider.relays is not None and re.match(provider.relays, family.name)
+    switches = family if is_relayed else provider
+    if effort is None:
+        return switches.thinking_off or {}
+    scales = (words for pattern, words in provider.efforts.items() if re.search(pattern, model, re.IGNORECASE))
+    words = family.efforts and next(scales, family.efforts)
+    fields = _filled(switches.thinking_on, words[("low", "high", "max").index(effort)] if words else "")
+    keeps_reasoning = provider.has_templates and family.template_fields
+    return merged(fields, {"chat_template_kwargs": family.template_fields}) if keeps_reasoning else fields
+
+
+def _filled(fields: JsonObject, effort: str) -> JsonObject:
+    """An object that held only the effort says `enabled` if there is none."""
+    filled: JsonObject = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            filled[name] = _filled(value, effort) or {"enabled": True}
+        elif value is not EFFORT:
+            filled[name] = value
+        elif effort:
+            filled[name] = effort
+    return filled

@@ -1,0 +1,102 @@
+"""Wires the parts into a running proxy, and takes them apart in the opposite order."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from ..backends import Backend, backend_class
+from ..reasoning import original
+from ..reasoning.restore import InProgress, Restorer
+from ..reasoning.stored import ReplyStore
+from ..settings.schema import Settings
+from ..store import Database, StoreUnavailable
+from ..system.files import beside
+from ..system.limits import Limits
+from ..usage.accountant import Accountant
+from ..usage.activity import Activity
+from ..usage.ledger import Ledger
+from .access import Gate
+from .handler import Handler
+from .listener import Server, Service
+from .tunnels import Target
+
+log = logging.getLogger(__name__)
+
+
+class Proxy:
+    """Listening and serving once it is built. It holds what lives long; the rest is in its `service`."""
+
+    def __init__(self, settings: Settings, limits: Limits) -> None:
+        with ExitStack() as parts:
+            store = settings.reasoning_content_path
+            self.database = parts.enter_context(closing(Database(store, limits.store_lock)))
+            _import_original(self.database)
+            self._ledger = Ledger(self.database, limits.clock)
+            self._activity = Activity(self._ledger, beside(store, f"cursor-{settings.port}"))
+            self._in_progress: InProgress = {}
+            service = self._service(settings, Gate(settings), lambda: backend_class(settings)(settings, limits))
+            self._backend = service.backend
+            parts.callback(lambda: self._backend.close())
+            self.server = Server(service, Handler, limits)
+            self._parts = parts.pop_all()
+        self._stopping = threading.Event()
+        self._tidier = threading.Thread(target=self._tidy_regularly, args=(limits.tidy_interval,), daemon=True)
+        self._tidier.start()
+        self.server.start()
+
+    @property
+    def service(self) -> Service:
+        return self.server.service
+
+    def apply(self, settings: Settings) -> None:
+        """Serve new requests with these settings, or raise a SetupError and change nothing."""
+        gate = Gate(settings, self.service.gate)
+        self.server.service = self._service(settings, gate, lambda: self._backend.with_settings(settings))
+        self._backend = self.service.backend
+
+    def open_tunnel(self, announce: Callable[[str, bool], None]) -> None:
+        from .tunnels.supervisor import Tunnel  # Imported once we are listening, to start sooner.
+
+        settings, server = self.service.settings, self.server
+        target = Target(server.address, server.port, settings.reasoning_content_path)
+        tunnel = self._parts.enter_context(closing(Tunnel(settings.tunnel, settings.ngrok_url, target, announce)))
+        server.tunnel_state = lambda: tunnel.state
+
+    def close(self, is_impatient: Callable[[], bool] = lambda: False) -> None:
+        with self._parts:
+            self.server.stop(is_impatient)
+            self._stopping.set()
+            self._tidier.join()
+            self._tidy()
+
+    def _service(self, settings: Settings, gate: Gate, make_backend: Callable[[], Backend]) -> Service:
+        """The backend comes last, because only it has something to undo if another part refuses the settings."""
+        accountant = Accountant(settings, self._ledger, self._activity)
+        gate.token()
+        backend, restorer = make_backend(), Restorer(self._replies(settings), settings, self._in_progress)
+        restorer.note_held_key()
+        return Service(settings, backend, restorer, accountant, gate)
+
+    def _replies(self, settings: Settings) -> ReplyStore:
+        return ReplyStore(self.database, settings.reasoning_cache_max_age_seconds, settings.reasoning_cache_max_rows)
+
+    def _tidy_regularly(self, interval: float) -> None:
+        self._tidy()
+        while not self._stopping.wait(interval):
+            self._tidy()
+
+    def _tidy(self) -> None:
+        service = self.service
+        with suppress(StoreUnavailable):  # Requests report it, and the next round tries again.
+            self._replies(service.settings).tidy()
+            self._ledger.tidy(service.settings.reasoning_cache_max_age_seconds)
+            service.restorer.note_held_key()
+
+
+def _import_original(database: Database) -> None:
+    try:
+        if count := original.import_once(database):
+            log.info("Imported %d tool-call turns from the original proxy's cache.", count)
+    except StoreUnavailable as error:
+        log.warning("Cannot import the original proxy's cache: %s. The next start tries again.", error)

@@ -1,0 +1,177 @@
+"""Links each request to the one before it in its chat, and says why the context cache was lost between the two.
+
+The request before this one is the request that produced the newest turn that the store matched. That needs no id from
+the client, and holds for sub-agents and regenerated answers too. A prompt is kept as short hashes, never as text.
+"""
+
+import hashlib
+import re
+import secrets
+from binascii import crc32
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..chat import Attempt, Message, Reply
+from ..reasoning.fingerprints import STEP_SIZE, Located, typed_words
+from ..reasoning.restore import Restoration, stored_turn
+from ..system.jsontext import utf8
+from .costs import CACHE_STEP, Charge
+from .ledger import Ledger, Loss, Step
+
+# Each cause of a lost cache, and its words for the user. The names are stored, and are fields of `stats --json`.
+CAUSES = {
+    "model": "the model or its provider changed",
+    "api_key": "the API key changed",
+    "user_id": "the request's user_id changed",
+    "effort": "the effort changed, or thinking was switched on or off",
+    "system": "the system text changed, as it does with Plan mode or new rules",
+    "tools": "the tools changed, as they do with a mode or an MCP server",
+    "context": "the context was full, so the oldest reasoning was left out",
+    "edit": "an earlier message changed",
+    "summary": "the chat was summarised or shortened",
+    "provider": "nothing changed, but the provider no longer had it",
+    "unknown": "the cause is unknown, because an earlier release ran the step before",
+}
+
+_REMEMBERED_STEPS = 256  # A step takes 4 bytes for each message.
+_SMALLEST_LOSS = 1000  # In tokens. Less than this costs a tenth of a cent at most.
+_LONG_PAUSE = 3600  # In seconds. DeepSeek drops an unused cache after hours to days.
+_ROLES = {"user": "a user message", "assistant": "a turn", "tool": "a tool's result"}
+# What comes before the messages, in the order in which it counts. A prompt is a hash of each, and then of each message.
+_OPENING = ("model", "api_key", "user_id", "effort", "system", "tools", "context")
+_MESSAGES = slice(len(_OPENING) * STEP_SIZE, None)
+_TITLE_CHARS = 60
+_FOLDER = re.compile(r"(?im)^[ \t-]*(?:workspace path|(?:current |primary )?working directory):[ \t]*([^\n<]{1,500})")
+
+
+class Link(NamedTuple):
+    """Where a request stands in its chat."""
+
+    chat: str
+    first_turn: bytes  # Hashes of the chat's oldest known turn, and of this request's reply.
+    turn: bytes
+    prompt: bytes = b""
+    paid_before: int = 0  # The `paid_tokens` of the step before.
+    cause: str = ""  # What is to blame if those tokens miss the cache.
+    detail: str = ""
+
+    @property
+    def cached_prompt(self) -> int:
+        """The tokens that should be in the cache, as far as the proxy can know."""
+        return self.paid_before if self.cause in ("provider", "unknown") else 0
+
+
+class Chats:
+    """The latest steps of all chats. For an older step, or one of another proxy, it asks the ledger."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._steps: deque[Step] = deque(maxlen=_REMEMBERED_STEPS)  # Newest first.
+        self._ledger = ledger
+
+    def link(self, attempt: Attempt, restoration: Restoration, reply: Reply, now: float) -> Link:
+        if not restoration.located:  # The Cursor backend matches no turns, but has sessions.
+            mark = _digest(Message("session", attempt.plan.request.session_id or secrets.token_hex(8)))
+            known = self._ledger.last_step(mark, mark)
+            return Link(known.chat if known else secrets.token_hex(4), mark, mark)
+        prompt, turn = _prompt_of(attempt, restoration.located, reply), _digest(stored_turn(reply, attempt.plan))
+        matched = [one.reply.turn for one in restoration.turns if one.reply]
+        oldest = _digest(matched[0]) if matched else turn
+        before = (
+            self._step_that_made(oldest, _digest(matched[-1]), prompt) if matched else self._sent_again(prompt, now)
+        )
+        if before is None:
+            return Link(secrets.token_hex(4), oldest, turn, prompt)
+        cause, detail = _first_change(before, prompt, restoration.messages, now)
+        return Link(before.chat, oldest, turn, prompt, before.paid_tokens, cause, detail)
+
+    def remember(self, link: Link, charges: Sequence[Charge], ended_at: float) -> Step:
+        reported = (charge.tokens.prompt for charge in charges if not charge.is_estimate)
+        step = Step(link.chat, link.first_turn, link.turn, ended_at, next(reported, link.cached_prompt), link.prompt)
+        self._steps.appendleft(step)
+        return step
+
+    def _step_that_made(self, oldest: bytes, newest: bytes, prompt: bytes) -> Step | None:
+        steps = [step for step in self._steps.copy() if step.turn == newest]
+        # Several chats may hold the same turn, such as "Done.". The one whose prompt this request extends is its own.
+        own = (step for step in steps if prompt[_MESSAGES].startswith(step.prompt[_MESSAGES]))
+        return next(own, steps[0] if steps else None) or self._ledger.last_step(oldest, newest)
+
+    def _sent_again(self, prompt: bytes, now: float) -> Step | None:
+        """A first message that comes again with nothing changed but the effort is the same chat."""
+        steps = (*self._steps.copy(), *self._ledger.steps_ending_with(prompt[-STEP_SIZE:], now - _LONG_PAUSE))
+        recent = (
+            step for step in steps if step.ended_at > now - _LONG_PAUSE and step.prompt[_MESSAGES] == prompt[_MESSAGES]
+        )
+        return next((step for step in recent if _changes(step.prompt, prompt) == ["effort"]), None)
+
+
+def loss_of(link: Link, charges: Sequence[Charge]) -> Loss | None:
+    """The tokens that the chat had paid for, and that missed the cache all the same."""
+    first = next((charge for charge in charges if charge.reports_hits), None)
+    if first is None:
+        return None
+    shared = min(link.paid_before, first.tokens.prompt)
+    lost = shared - shared % CACHE_STEP - first.tokens.cache_hit
+    if lost < _SMALLEST_LOSS:
+        return None
+    return Loss(lost, link.cause, CAUSES[link.cause] + (f" ({link.detail})" if link.detail else ""))
+
+
+def title_of(messages: Sequence[Message], redacted: Callable[[str], str]) -> tuple[str, str]:
+    """The first words that the user typed, and the name of the project's folder if the client says it."""
+    typed = (typed_words(message._replace(parts=())) for message in messages if message.role == "user")
+    words = " ".join(redacted(next(filter(None, typed), "")[:5000]).split())
+    paths = (_FOLDER.search(message.text) for message in messages[:3] if message.role in ("system", "user"))
+    path = redacted(next((found[1] for found in paths if found), ""))
+    title = words if len(words) <= _TITLE_CHARS else f"{words[: _TITLE_CHARS - 1].rstrip()}…"
+    return title, re.split(r"[/\\]", path.strip().rstrip("/\\"))[-1][:_TITLE_CHARS]
+
+
+def _prompt_of(attempt: Attempt, located: Located, reply: Reply) -> bytes:
+    plan, messages = attempt.plan, attempt.plan.messages
+    # Pro reads every system message at the top of the prompt. Flash reads a later one where it stands.
+    others = (index for index, message in enumerate(messages) if message.role != "system")
+    at_top = messages if "-pro" in plan.model.lower() else messages[: next(others, len(messages))]
+    opening = {
+        "model": (plan.route.url, plan.model),
+        "api_key": located.reply.scope,
+        "user_id": attempt.body.get("user_id"),  # Each one has a cache of its own.
+        "effort": plan.thinking,
+        "system": ([message.text for message in at_top if message.role == "system"], plan.request.response_format),
+        "tools": () if plan.tools.choice == "none" else plan.tools.definitions,
+        "context": reply.memo.cut,
+    }
+    return b"".join(crc32(utf8(repr(opening[cause]))).to_bytes(STEP_SIZE, "big") for cause in _OPENING) + located.steps
+
+
+def _hashes(prompt: bytes) -> list[bytes]:
+    return [prompt[start : start + STEP_SIZE] for start in range(0, len(prompt), STEP_SIZE)]
+
+
+def _changes(before: bytes, now: bytes) -> list[str]:
+    pairs = zip(_OPENING, _hashes(before[: _MESSAGES.start]), _hashes(now[: _MESSAGES.start]), strict=True)
+    return [cause for cause, old, new in pairs if old != new]
+
+
+def _first_change(before: Step, prompt: bytes, messages: Sequence[Message], now: float) -> tuple[str, str]:
+    """A name in CAUSES, and a detail."""
+    pause = now - before.ended_at
+    after_pause = f"after a pause of {pause / 3600:.1f} hours" if pause >= _LONG_PAUSE else ""
+    if not before.prompt:
+        return "unknown", after_pause
+    if changes := _changes(before.prompt, prompt):
+        return changes[0], ""
+    if prompt.startswith(before.prompt):
+        return "provider", after_pause
+    old, new = _hashes(before.prompt[_MESSAGES]), _hashes(prompt[_MESSAGES])
+    if len(new) <= len(old):
+        return "summary", f"from {len(old)} messages to {len(new)}"
+    index = min(next(index for index, value in enumerate(old) if value != new[index]), len(messages) - 1)
+    return "edit", f"number {index + 1} of {len(messages)}, {_ROLES.get(messages[index].role, 'a system message')}"
+
+
+def _digest(turn: Message) -> bytes:
+    """Unlike Python's own hash, this is the same in every process."""
+    parts = (turn.text, turn.reasoning or "", *(part for call in turn.calls for part in call))
+    return hashlib.blake2b(utf8("\0".join(parts)), digest_size=8).digest()

@@ -94,10 +94,11 @@ class Watched(ProxyTest):
         self.assertRefused(self.chat(key=token, headers=OUTSIDE), 403, "holds no API key")
         self.assertEqual(self.deepseek.requests, [])
 
-    def test_it_can_be_switched_off(self):
+    def test_a_line_that_once_switched_this_off_is_ignored(self):
         self.watch("reload_config: false")
-        self.save("reasoning_effort: low")
-        self.assertEqual(self.sent()["reasoning_effort"], "high")
+        self.assertLogged("`reload_config` is not a setting")
+        self.save("reload_config: false\nreasoning_effort: low")
+        self.assertEqual(self.sent()["reasoning_effort"], "low")
 
     def test_a_route_that_is_set_up_as_before_keeps_its_connection(self):
         self.watch()

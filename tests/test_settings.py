@@ -50,7 +50,7 @@ class ConfigFile(SettingsTest):
     def test_a_mistake_is_named_with_its_line_and_what_to_do(self):
         for text, words in (
             ("\nthinkng: disabled", "line 2: unknown setting `thinkng`. Did you mean `thinking`"),
-            ("display_reasoning: flase", "line 1: .* true, false or cursor, not 'flase'"),
+            ("display_reasoning: flase", "line 1: .* true or false, not 'flase'"),
             ("reasoning_effort: mx", "low, high or max"),
             ("port: 70000", "from 0 to 65535"),
             ("port = 9000", "expected `name: value`"),

@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     name: str
     text: str  # "" leaves the setting unset.
     where: str  # For messages.
+    source: str = "flag"  # Or "variable", "file", "dotenv" or "default".
 
 
 def read_config(text: str, file_name: str) -> Iterator[Entry]:
@@ -38,7 +39,7 @@ def read_config(text: str, file_name: str) -> Iterator[Entry]:
             raise SettingsError(f"{where}: write one plain value after the colon, in quotes if it starts with {raw[0]}")
         value = _value(raw, where)
         is_null = value.lower() in _NULLS and not raw.startswith(("'", '"'))
-        yield Entry(key_of(pair[2]), "" if is_null else value, where)
+        yield Entry(key_of(pair[2]), "" if is_null else value, where, "file")
 
 
 def key_of(typed: str) -> str:
@@ -83,7 +84,7 @@ def read_dotenv(text: str, wanted: Container[str]) -> Iterator[Entry]:
         if (name := pair[1].upper()) in wanted:
             line_number = text.count("\n", 0, pair.start()) + 1
             where = f".env, line {line_number}"
-            yield Entry(name, _value(pair[2].strip(), where), where)
+            yield Entry(name, _value(pair[2].strip(), where), where, "dotenv")
 
 
 def _value(raw: str, where: str) -> str:

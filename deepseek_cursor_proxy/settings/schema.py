@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ..models.families import EFFORTS
@@ -35,8 +35,8 @@ def setting(
     secret: bool = False,
     flag: bool = True,
 ) -> T:
-    declaration = Declaration(default, parse, help, variables, on_cursor, secret, flag)
-    return field(default_factory=lambda: default, repr=not secret, metadata={"declaration": declaration})
+    """It stands in the class for a value of the default's type, which each instance then has under the same name."""
+    return cast(T, Declaration(default, parse, help, variables, on_cursor, secret, flag))
 
 
 _SWITCH = {**dict.fromkeys(values.TRUE, "enabled"), **dict.fromkeys(values.FALSE, "disabled")}
@@ -44,17 +44,19 @@ _KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 _NO_TUNNEL = dict.fromkeys(values.FALSE, "none")
 
 
-@dataclass(frozen=True)
-class ProviderSettings:
+class ProviderSettings(NamedTuple):
     """The settings that each provider has. An added provider's stand behind its name, as in `kimi.api_key`."""
 
     base_url: str = ""
     provider: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-    extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    extra_body: Mapping[str, Any] = field(default_factory=dict)
+    api_key: str | None = None
+    extra_headers: Mapping[str, str] = {}
+    extra_body: Mapping[str, Any] = {}
     fallback_model: str | None = None
     subagent_model: str | None = None
+
+    def __repr__(self) -> str:
+        return f"ProviderSettings({_without_secrets(self._asdict())})"
 
     @property
     def held_key(self) -> str | None:
@@ -69,12 +71,11 @@ class ProviderSettings:
         return [self.api_key, *(word for word in words if not word.isalpha() or len(word) >= 16)]
 
 
-PROVIDER_FIELDS = tuple(item.name for item in fields(ProviderSettings))
+PROVIDER_FIELDS = ProviderSettings._fields
 
 
-@dataclass(frozen=True)
 class Settings:
-    """What the user has chosen, from all sources."""
+    """What the user has chosen, from all sources. It never changes: `_replace` makes a changed copy."""
 
     backend: str = setting(
         "deepseek", values.choice("deepseek", "cursor"), "Whose models to serve: deepseek or cursor."
@@ -86,7 +87,7 @@ class Settings:
     model: str = setting(
         "deepseek-v4-pro",
         values.word,
-        "The model for a request that names none of the provider's.",
+        "The model for a request that names none.",
         "DEEPSEEK_MODEL",
         on_cursor=("CURSORPIPE_MODEL",),
     )
@@ -96,7 +97,7 @@ class Settings:
     allow_model_passthrough: bool = setting(
         False,
         values.boolean,
-        "Send every model name to the provider as it is, even one without `deepseek` in it.",
+        "Send a model name that no provider is known to serve to the main provider, instead of refusing it.",
         "DEEPSEEK_ALLOW_MODEL_PASSTHROUGH",
     )
     thinking: str = setting(
@@ -117,10 +118,10 @@ class Settings:
         "off, low or high. Sets `thinking` and the effort, and moves a whole reply's thinking to `cursor_metadata`.",
         "CURSORPIPE_THINKING_LEVEL",
     )
-    display_reasoning: bool | str = setting(
-        cast("bool | str", True),
+    display_reasoning: bool = setting(
+        True,
         values.boolean_or_cursor,
-        "Show thinking at the start of a streamed answer: true, false, or cursor for Cursor alone.",
+        "Show thinking at the start of a streamed answer in Cursor.",
         "CURSOR_DISPLAY_REASONING",
     )
     collapsible_reasoning: bool = setting(
@@ -161,8 +162,8 @@ class Settings:
     )
     tunnel: str = setting(
         "ngrok",
-        values.choice("ngrok", "cloudflared", "none", aliases=_NO_TUNNEL),
-        "What opens the public URL: ngrok, cloudflared or none.",
+        values.choice("ngrok", "cloudflared", "tailscale", "none", aliases=_NO_TUNNEL),
+        "What opens the public URL: ngrok, cloudflared, tailscale or none.",
     )
     ngrok: bool = setting(True, values.boolean, "The short form of `tunnel`: true is ngrok, and false is none.")
     ngrok_url: str | None = setting(None, values.public_url, "A fixed public name that your ngrok account owns.")
@@ -213,7 +214,7 @@ class Settings:
         Path("reasoning_content.sqlite3"), values.path, "The store.", "REASONING_CONTENT_PATH"
     )
     reasoning_cache_max_age_seconds: int = setting(
-        30 * 24 * 3600,
+        0,
         values.whole_number(0),
         "Forget a reply this long after its last use; 0 is never.",
         "REASONING_CACHE_MAX_AGE_SECONDS",
@@ -227,17 +228,35 @@ class Settings:
     prices_path: Path | None = setting(None, values.path, "A JSON file of prices that override the built-in ones.")
     verbose: bool = setting(False, values.boolean, "Also log request and reply bodies. Keys are never logged.")
     trace_dir: Path | None = setting(None, values.path, "Write one JSON file for each request to this folder.")
-    reload_config: bool = setting(True, values.boolean, "Apply a saved change of the config file without a restart.")
 
-    added: Mapping[str, ProviderSettings] = field(default_factory=dict)  # The other providers, by their names.
-    config_path: Path = field(default=Path("config.yaml"), compare=False)
-    # Where each value that is not a default came from, by its key.
-    origins: Mapping[str, Entry] = field(default_factory=dict, compare=False, repr=False)
+    added: Mapping[str, ProviderSettings] = {}  # The other providers, by their names.
+    config_path = Path("config.yaml")
+    origins: Mapping[str, Entry] = {}  # Where each value that is not a default came from, by its key.
+    reload_config = True
+
+    def __init__(self, **chosen: Any) -> None:
+        if unknown := chosen.keys() - {*DECLARATIONS, "added", "config_path", "origins"}:
+            raise TypeError(f"No such settings: {sorted(unknown)}")
+        vars(self).update({name: item.default for name, item in DECLARATIONS.items()} | chosen)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("Running requests share the settings, so use _replace.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self.by_key() == other.by_key()
+
+    def __repr__(self) -> str:
+        return f"Settings({_without_secrets(self.by_key())})"
+
+    def _replace(self, **changes: Any) -> "Settings":
+        return Settings(**vars(self) | changes)
 
     def by_key(self) -> dict[str, Any]:
         """Every value under its key in the config file."""
-        of_added = {f"{name}.{key}": value for name, setup in self.added.items() for key, value in vars(setup).items()}
-        return {name: getattr(self, name) for name in DECLARATIONS} | {key: one for key, one in of_added.items() if one}
+        found = {name: getattr(self, name) for name in DECLARATIONS}
+        for name, setup in self.added.items():
+            found |= {f"{name}.{key}": value for key, value in setup._asdict().items() if value}
+        return found
 
     @property
     def main(self) -> ProviderSettings:
@@ -251,7 +270,7 @@ class Settings:
         return self.main.held_key
 
     def mirror(self, is_cursor: bool) -> str:
-        is_shown = is_cursor if self.display_reasoning == "cursor" else self.display_reasoning
+        is_shown = self.display_reasoning
         return ("details" if self.collapsible_reasoning else "think") if is_shown else ""
 
     @property
@@ -260,8 +279,10 @@ class Settings:
         return tuple(filter(None, (self.api_key, self.cursor_api_key, *self.access_token, *of_providers)))
 
 
-DECLARATIONS: dict[str, Declaration] = {
-    item.name: item.metadata["declaration"] for item in fields(Settings) if item.metadata
+DECLARATIONS = {name: item for name, item in vars(Settings).items() if isinstance(item, Declaration)}
+Settings.__dataclass_fields__ = {  # type: ignore[attr-defined]
+    name: SimpleNamespace(name=name, init=True, _field_type=None)
+    for name in (*DECLARATIONS, "added", "config_path", "origins")
 }
 MISSPELLINGS = {"collasible_reasoning": "collapsible_reasoning"}  # The original wrote this in users' files.
 CURSOR_DEFAULTS = {"port": 8080, "model": "composer-2.5", "display_reasoning": False, "tunnel": "none"}
@@ -273,6 +294,11 @@ def declaration_of(key: str) -> Declaration | None:
     provider, dot, name = key.rpartition(".")
     is_usable = not dot or (name in PROVIDER_FIELDS and re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", provider))
     return DECLARATIONS.get(MISSPELLINGS.get(name, name)) if is_usable else None
+
+
+def _without_secrets(by_key: Mapping[str, Any]) -> str:
+    shown = (key for key in by_key if not DECLARATIONS[key.rpartition(".")[2]].is_secret)
+    return ", ".join(f"{key}={by_key[key]!r}" for key in shown)
 
 
 def default_text(name: str) -> str:

@@ -37,7 +37,7 @@ class Given(NamedTuple):
 Layer = dict[str, Given]
 
 CONFIG_VARIABLES = ("PROXY_CONFIG", "DEEPSEEK_CURSOR_PROXY_CONFIG_PATH")
-_CURSORS_DEFAULT = "the Cursor backend's default"
+_CURSORS_DEFAULT = Entry("", "", "the Cursor backend's default", "default")
 _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
 # A .env may have come with a cloned repository, so it cannot open the proxy to the network or redirect it.
 _DOTENV_SETTINGS = ("thinking_level", "model", "port", "access_token", "cursor_api_key", "session_ttl_minutes")
@@ -71,7 +71,7 @@ def load(
         name: given._replace(value=given.value.absolute()) if isinstance(given.value, Path) else given
         for name, given in (parse_entries(inherited) | parse_entries(typed)).items()
     }
-    variables = {name: Entry(name, unquoted(text), name) for name, text in environment.items()}
+    variables = {name: Entry(name, unquoted(text), name, "variable") for name, text in environment.items()}
     backend = {**file, **_from_variables(variables, ["backend"], False), **flagged}.get("backend")
     on_cursor = bool(backend and backend.value == "cursor")
     dotenv = _read_dotenv() if on_cursor else {}
@@ -83,7 +83,7 @@ def load(
     ]
     if _exposes_thinking(dotenv | variables) and not any("thinking_level" in layer for layer in layers):
         # Variables and flags can still change the effort.
-        layers.insert(-2, _implied({"thinking_level": "high"}, _EXPOSE_THINKING))
+        layers.insert(-2, _implied({"thinking_level": "high"}, (dotenv | variables)[_EXPOSE_THINKING]))
     merged: Layer = {}
     for layer in layers:
         merged.update(_with_shorthands_expanded(layer))
@@ -99,10 +99,8 @@ def load(
 
 
 def is_override(entry: Entry) -> bool:
-    """Whether it is a flag or a variable, which no change of the config file can replace."""
-    return entry.where.startswith(".env,") or not (
-        entry.where == _CURSORS_DEFAULT or re.search(r", line \d+$", entry.where)
-    )
+    """Whether it came with the start of the proxy, so that a command elsewhere cannot read it again."""
+    return entry.source in ("flag", "variable", "dotenv")
 
 
 def variable_names(name: str, on_cursor: bool) -> list[str]:
@@ -255,8 +253,8 @@ def _problem_with(name: str, setup: ProviderSettings) -> tuple[str, str] | None:
     return None
 
 
-def _implied(values: Mapping[str, Any], where: str) -> Layer:
-    return {name: Given(value, Entry(name, str(value).lower(), where)) for name, value in values.items()}
+def _implied(values: Mapping[str, Any], cause: Entry) -> Layer:
+    return {name: Given(value, cause._replace(name=name, text=str(value).lower())) for name, value in values.items()}
 
 
 def _from_variables(variables: Mapping[str, Entry], names: Iterable[str], on_cursor: bool) -> Layer:
@@ -304,12 +302,12 @@ def _with_shorthands_expanded(layer: Layer) -> Layer:
     """Expanding within each source lets the higher source win, whichever name it used."""
     layer = dict(layer)
     if ngrok := layer.pop("ngrok", None):
-        layer = _implied({"tunnel": "ngrok" if ngrok.value else "none"}, ngrok.entry.where) | layer
+        layer = _implied({"tunnel": "ngrok" if ngrok.value else "none"}, ngrok.entry) | layer
     if level := layer.get("thinking_level"):
         meaning = (
             {"thinking": "disabled"}
             if level.value == "off"
             else {"thinking": "enabled", "reasoning_effort": level.value}
         )
-        layer |= _implied(meaning, level.entry.where)
+        layer |= _implied(meaning, level.entry)
     return layer

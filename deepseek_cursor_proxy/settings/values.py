@@ -18,10 +18,9 @@ def boolean(text: str) -> bool:
     return text.lower() in TRUE
 
 
-def boolean_or_cursor(text: str) -> bool | str:
-    if text.lower() not in (*TRUE, *FALSE, "cursor"):
-        raise ValueError("must be true, false or cursor")
-    return "cursor" if text.lower() == "cursor" else boolean(text)
+def boolean_or_cursor(text: str) -> bool:
+    """`setup` once wrote the word `cursor` into config files, for what is now the only way to be on."""
+    return text.lower() == "cursor" or boolean(text)
 
 
 def choice(*names: str, aliases: dict[str, str] | None = None) -> Callable[[str], str]:

@@ -1,6 +1,7 @@
 """Output is bounded, and never holds anything up."""
 
 import io
+import json
 import logging
 import os
 import stat
@@ -12,7 +13,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
-from deepseek_cursor_proxy.system import files, terminal
+from deepseek_cursor_proxy.system import terminal
 
 from .support.harness import posix_only
 from .support.loopback import eventually
@@ -76,6 +77,12 @@ class Lines(OutputTest):
         log.info("request: %s", "x" * 50_000, extra=terminal.UNCUT)
         self.assertIn("x" * 50_000, self.screen.getvalue())
 
+    def test_json_stays_whole_and_holds_nothing_that_a_terminal_would_obey(self):
+        value = {"advice": "余额不足，请充值。" * 2000 + "\x1b[2J\x7f\u202e"}
+        terminal.say_json(value)
+        self.assertEqual(json.loads(self.screen.getvalue()), value)
+        self.assertTrue(self.screen.getvalue().replace("\n", "").isprintable())
+
     def test_a_character_that_the_code_page_lacks_is_escaped(self):
         with redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="cp1252")) as stream:
             terminal.set_up()
@@ -138,13 +145,13 @@ class LogFile(OutputTest):
         self.assertEqual(self.screen.getvalue(), "")
 
     def test_only_the_newest_two_files_are_kept(self):
-        file = files.LogFile(self.path, limit=4)
+        file = terminal.LogFile(self.path, limit=4)
         for letter in "abcde":
             file.write(f"{letter}\n")
         self.assertEqual(self.texts(), {"proxy.log.1": "c\nd\n", "proxy.log": "e\n"})
 
     def test_it_stays_bounded_while_a_viewer_has_it_open(self):
-        file = files.LogFile(self.path, limit=4)
+        file = terminal.LogFile(self.path, limit=4)
         file.write("old\n")
         with self.path.open("rb"):
             file.write("new\n")
@@ -152,5 +159,5 @@ class LogFile(OutputTest):
 
     @posix_only
     def test_it_is_private(self):
-        files.LogFile(self.path).write("a token")
+        terminal.LogFile(self.path).write("a token")
         self.assertEqual(stat.S_IMODE(os.stat(self.path).st_mode), 0o600)

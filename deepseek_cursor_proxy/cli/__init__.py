@@ -14,7 +14,6 @@ from ..settings import sources, values
 from ..settings.formats import key_of
 from ..settings.schema import DECLARATIONS, MISSPELLINGS, Settings, declaration_of, default_text
 from ..system import terminal
-from ..system.files import LogFile
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +179,7 @@ def _belongs(owners: str, command: str | None) -> bool:
 
 def _log_to(path: Path) -> None:
     try:
-        LogFile(path).write("")  # Later failures to write are silent, so that they stop no chat.
+        terminal.LogFile(path).write("")  # Later failures to write are silent, so that they stop no chat.
     except OSError as error:
         raise SettingsError(f"Cannot write the log file {path}: {error.strerror}.") from None
     terminal.set_up(path.absolute())

@@ -1,7 +1,6 @@
 """Commands that reach a proxy while it runs: `status`, `stop`, --clear-reasoning-cache and --reset-access."""
 
 import glob
-import json
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from ..server import access
 from ..settings.schema import Settings
 from ..store import Database, StoreUnavailable
 from ..system.jsontext import JsonObject, member, members
-from ..system.terminal import say
+from ..system.terminal import say, say_json
 from ..usage.costs import dollars
 from ..usage.ledger import Ledger
 from . import running
@@ -27,7 +26,7 @@ def status(flags: Mapping[str, str], as_json: bool) -> int:
     state = run.state() if run else {}
     report: JsonObject = report_of(run, state) if run else {"running": False}
     if as_json:
-        say(*json.dumps(report, indent=2).split("\n"))
+        say_json(report)
     elif not run:
         say("The proxy is not running. Start it with `deepseek-cursor-proxy`, or with `deepseek-cursor-proxy setup`.")
     else:

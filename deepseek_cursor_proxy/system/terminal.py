@@ -5,6 +5,7 @@ thread waits for its output to be read.
 """
 
 import io
+import json
 import logging
 import sys
 import threading
@@ -15,11 +16,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TextIO, cast
 
-from .files import LogFile
+from .files import beside, write_private
 from .limits import MIB
 
 MAX_LINE_CHARS = 4000
 MAX_BACKLOG_CHARS = 16 * MIB  # With --verbose, one request can log several megabytes at once.
+MAX_LOG_FILE_BYTES = 5 * MIB
 UNCUT = {"is_uncut": True}  # The `extra` of a log line that the user has asked to see whole.
 
 
@@ -36,6 +38,16 @@ def set_up(log_file: Path | None = None) -> None:
 
 def say(*lines: str) -> None:
     _write(sys.stdout, "".join(f"{printable(shortened(line))}\n" for line in lines))
+
+
+def say_json(value: object) -> None:
+    """For a program to read, so nothing is shortened. JSON's own escapes make it safe for any terminal."""
+    _write(sys.stdout, json.dumps(value, indent=2) + "\n")
+
+
+def has_screen() -> bool:
+    """Whether the output goes to a terminal. A secret is printed only there, since a file or a pipe may keep it."""
+    return bool(sys.stdout and sys.stdout.isatty())
 
 
 def has_keyboard() -> bool:
@@ -95,8 +107,31 @@ class LineFormatter(logging.Formatter):
         return "\n".join(map(printable, lines))
 
 
+class LogFile(io.TextIOBase):
+    """A file of bounded size. When it is full it becomes `NAME.1`, and a new one begins.
+
+    Unlike logging's RotatingFileHandler it is open only during a write, because Windows cannot rename an open file.
+    """
+
+    def __init__(self, path: Path, limit: int = MAX_LOG_FILE_BYTES) -> None:
+        self._path = path
+        self._limit = limit
+
+    def write(self, text: str) -> int:
+        data = text.encode(errors="backslashreplace")[: self._limit]
+        is_full = self._path.exists() and self._path.stat().st_size + len(data) > self._limit
+        if is_full:
+            with suppress(OSError):  # A viewer has it open, on Windows. It is then emptied instead.
+                self._path.replace(beside(self._path, "1"))
+        write_private(self._path, data, "wb" if is_full else "ab")
+        return len(text)
+
+
 class Backlog:
-    """Output that is not written yet, and the thread that writes it. When it is full, new output is dropped."""
+    """Output that is not written yet, and the thread that writes it. When it is full, new output is dropped.
+
+    logging's QueueListener would not do: it bounds lines and not their size, and its end waits for a full pipe.
+    """
 
     def __init__(self, limit: int = MAX_BACKLOG_CHARS) -> None:
         self._limit = limit
@@ -140,6 +175,9 @@ class _Deferred(io.TextIOBase):
     def write(self, text: str) -> int:
         self._backlog.add(self._stream, text)
         return len(text)
+
+    def isatty(self) -> bool:
+        return bool(self._stream and self._stream.isatty())
 
 
 class _LogHandler(logging.Handler):

@@ -1,7 +1,8 @@
-"""A fake ngrok or cloudflared: `tunnel_agent KIND FOLDER PLAN ARGUMENTS...`.
+"""A fake ngrok, cloudflared or tailscale: `tunnel_agent KIND FOLDER PLAN ARGUMENTS...`.
 
 PLAN is a behaviour for each start, separated by commas; the last one repeats. Starts are noted in FOLDER.
 While a file `FOLDER/cut-N` exists, the program of start N, counted from 0, has lost its connection.
+A tunnel that opens is noted in `FOLDER/hosts/`, where the fake edge in tunnel_edge.py finds it.
 """
 
 import json
@@ -16,6 +17,22 @@ from . import loopback
 TOKEN = "2abcDEFghiJKLmnoPQRstuVWXyz_1abcDEFghiJKLmnoPQRst"
 QUIC_ERROR = 'ERR Failed to dial a quic connection error="failed to dial to edge with quic: timeout" connIndex=0'
 
+FUNNEL_HOST = "laptop.tail1234.ts.net"
+FUNNEL_LINK = "https://login.tailscale.com/f/funnel?node=nABC123"
+FUNNEL_ERRORS = {
+    "no-https": "Funnel not available; HTTPS must be enabled.",
+    "no-attribute": 'Funnel not available; "funnel" node attribute not set.',
+    "port-taken": "listener already exists for port 443",
+    "no-daemon": "failed to connect to local tailscaled",
+    "shields-up": "Unable to turn on Funnel while shields-up is enabled",
+    "no-operator": "Use 'sudo tailscale funnel http://127.0.0.1:9000'.",
+}
+
+
+def publish(folder, host, target):
+    (folder / "hosts").mkdir(exist_ok=True)
+    (folder / "hosts" / host).write_text(target)
+
 
 def log(message, level="info", **fields):
     print(json.dumps({"lvl": level, "msg": message, "t": "2026-01-01T00:00:00Z", **fields}), flush=True)
@@ -27,12 +44,15 @@ def fail(code, text="authentication failed"):
 
 
 def ngrok(behaviour, arguments, number, cut):
-    if behaviour.isdigit():
+    """A number is the code of an error, which lasts until a file `FOLDER/mended` exists."""
+    if behaviour.isdigit() and not cut.with_name("mended").exists():
         fail(behaviour, f"authentication failed: Your authtoken: {TOKEN}")
     target = arguments[1]
     url = arguments[arguments.index("--url") + 1] if "--url" in arguments else f"https://run{number}.ngrok-free.dev"
     if behaviour == "direct":  # A "public" URL that tests can really reach.
         url = target
+    else:
+        publish(cut.parent, url.removeprefix("https://"), target)
     ready_at = time.monotonic() + 0.03
 
     def serve(handler):
@@ -52,7 +72,7 @@ def ngrok(behaviour, arguments, number, cut):
         subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(60)"], stdout=sys.stdout)
     if behaviour == "silent":
         return
-    if behaviour in ("no-api", "leaves-child"):
+    if behaviour in ("no-api", "leaves-child") or behaviour.isdigit():
         log("started tunnel", addr=target, url=url)
     else:  # The URL is only in the API, so a test proves that the API was asked.
         log("can't bind default web address, trying alternatives", "warn", addr="127.0.0.1:4040")
@@ -68,6 +88,7 @@ def cloudflared(behaviour, arguments, number, cut):
         sys.exit('failed to request quick Tunnel: Post "https://api.trycloudflare.com/tunnel": no such host')
     hostname = f"run{number}-some-words.trycloudflare.com"
     is_blocked = behaviour == "no-udp" and "http2" not in arguments
+    publish(cut.parent, hostname, arguments[-1])
 
     def serve(handler):
         if handler.path == "/quicktunnel":
@@ -83,6 +104,23 @@ def cloudflared(behaviour, arguments, number, cut):
         QUIC_ERROR if is_blocked else "INF Registered tunnel connection connIndex=0",
     ):
         print(f"2026-01-01T00:00:00Z {line}", file=sys.stderr, flush=True)
+
+
+def tailscale(behaviour, arguments, number, cut):
+    """With "link-waits" or "link-exits", Funnel is off until a file `FOLDER/funnel-on` exists."""
+    command, target = arguments
+    assert command == "funnel"
+    if behaviour in FUNNEL_ERRORS:
+        sys.exit(FUNNEL_ERRORS[behaviour])
+    is_switched_on = cut.with_name("funnel-on").exists
+    if behaviour.startswith("link-") and not is_switched_on():
+        print(FUNNEL_LINK, flush=True)
+        if behaviour == "link-exits":
+            sys.exit(0)
+        loopback.eventually(is_switched_on, 60)
+        print("Success.", flush=True)
+    publish(cut.parent, FUNNEL_HOST, target)
+    print(f"Available on the internet:\nhttps://{FUNNEL_HOST}/", flush=True)
 
 
 def ngrok_config(path, action, token=""):
@@ -103,7 +141,8 @@ def main(kind, folder, plan, *arguments):
     with starts.open("a") as file:
         print(json.dumps({"pid": os.getpid(), "arguments": arguments, "variables": list(os.environ)}), file=file)
     behaviour = plan.split(",")[min(number, plan.count(","))]
-    {"ngrok": ngrok, "cloudflared": cloudflared}[kind](behaviour, arguments, number, Path(folder, f"cut-{number}"))
+    program = {"ngrok": ngrok, "cloudflared": cloudflared, "tailscale": tailscale}[kind]
+    program(behaviour, arguments, number, Path(folder, f"cut-{number}"))
     time.sleep(60)
 
 

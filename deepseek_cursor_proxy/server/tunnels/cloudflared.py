@@ -7,10 +7,10 @@ from contextlib import suppress
 from ...system.connections import ask_locally
 from ...system.files import beside, create_private
 from ...system.jsontext import as_text
-from . import MAX_PROBLEM_CHARS, Report, Target
+from . import MAX_PROBLEM_CHARS, Report, Target, TunnelProgram
 
 
-class Cloudflared:
+class Cloudflared(TunnelProgram):
     """The tunnel program `cloudflared`."""
 
     name = "cloudflared"

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ...errors import UpstreamError
 from ...system import processes
-from ...system.connections import ask_locally
+from ...system.connections import ask_locally, fetch
 from ...system.jsontext import as_text, member, members, parse_object
-from . import MAX_PROBLEM_CHARS, Report, Target
+from . import MAX_PROBLEM_CHARS, Report, Target, TunnelProgram
 
 AUTHTOKEN_PAGE = "https://dashboard.ngrok.com/get-started/your-authtoken"
 _ADD_TOKEN = f"Copy it from {AUTHTOKEN_PAGE}, and run `ngrok config add-authtoken TOKEN`."
+_FREE_DOMAINS = (".ngrok-free.dev", ".ngrok-free.app")
+_USED_UP = (725, 727)  # The month's bytes, and its requests.
 
 # Codes, whether a restart is useless, and the remedy. The wording of ngrok's own messages changes.
 _ERRORS = (
@@ -46,9 +49,9 @@ _ERRORS = (
         "Another copy of ngrok already serves this URL. Stop it, here or at https://dashboard.ngrok.com/agents.",
     ),
     (
-        (725, 727),
+        _USED_UP,
         False,
-        "This month's ngrok quota is spent. Wait, upgrade the plan, or use --tunnel cloudflared.",
+        "This month's ngrok allowance is used up. Wait, upgrade the plan, or use --tunnel tailscale or cloudflared.",
     ),
     ((702, 734), False, "ngrok's limit for one minute is reached. Wait a minute."),
     ((3200,), False, "No running ngrok serves this URL. Start the proxy, and use the Base URL that it prints."),
@@ -65,12 +68,17 @@ _ERRORS = (
 )
 
 
+def _code_in(text: str) -> int | None:
+    found = re.search(r"ERR_NGROK_(\d{1,6})", text)
+    return int(found[1]) if found else None
+
+
 def explain(text: str) -> tuple[str, bool] | None:
     """The remedy for the ERR_NGROK_ code in `text`, and whether the fault is fatal."""
-    found = re.search(r"ERR_NGROK_(\d{1,6})", text)
+    code = _code_in(text)
     for codes, is_fatal, remedy in _ERRORS:
-        if found and int(found[1]) in codes:
-            return f"{remedy} ({found[0]})", is_fatal
+        if code in codes:
+            return f"{remedy} (ERR_NGROK_{code})", is_fatal
     return None
 
 
@@ -96,7 +104,7 @@ def add_authtoken(token: str) -> str:
     return _redacted((done.stdout + done.stderr).replace(token, "[redacted]")) or "it failed" if done.returncode else ""
 
 
-class Ngrok:
+class Ngrok(TunnelProgram):
     """The tunnel program `ngrok`."""
 
     name = "ngrok"
@@ -104,7 +112,7 @@ class Ngrok:
     trade_off = "needs a free account, and its address stays the same; the free plan carries 1 GB a month"
     install_commands: Mapping[str, str] = {
         "darwin": "brew install ngrok",
-        "win32": "winget install Ngrok.Ngrok",
+        "win32": "winget install ngrok -s msstore",
         "linux": "sudo snap install ngrok",
     }
 
@@ -120,11 +128,13 @@ class Ngrok:
         if message == "starting web service":  # Not always on 4040: another copy of ngrok may hold that port.
             return report._replace(api=as_text(entry.get("addr")).replace("0.0.0.0", "127.0.0.1"))
         if message == "started tunnel":
-            return report._replace(url=as_text(entry.get("url")), is_connected=True, problem="")
+            return report._replace(url=as_text(entry.get("url")), is_connected=True, problem="", is_used_up=False)
         if message in ("client session established", "tunnel session started"):
             return report._replace(is_connected=True, problem="")
         if message == "failed to reconnect session":  # Without a network it stays alive, and keeps trying.
             report = report._replace(is_connected=False)
+        if _code_in(line) in _USED_UP:
+            report = report._replace(is_used_up=True)
         if report.is_fatal:
             return report
         if explained := explain(line):
@@ -147,3 +157,16 @@ class Ngrok:
             if urls:
                 return max(urls, key=lambda url: url.startswith("https:"))
         return ""
+
+    def is_used_up(self, url: str) -> bool | None:
+        """ngrok tells the caller, and need not tell its own program. So only a request to our URL finds out."""
+        if not url.endswith(_FREE_DOMAINS):  # A paid plan has no such limit, and may bill the request.
+            return None
+        try:
+            response, _ = fetch(f"{url}/healthz", {"ngrok-skip-browser-warning": "1"}, timeout=20)
+        except UpstreamError:
+            return None
+        code = response.getheader("ngrok-error-code", "").removeprefix("ERR_NGROK_")
+        if code in map(str, _USED_UP):
+            return True
+        return None if code else False

@@ -9,24 +9,26 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
+from ...errors import command
 from ...system import processes
 from ...system.jsontext import JsonObject
 from . import Report, Target, TunnelProgram
 from .cloudflared import Cloudflared
 from .ngrok import Ngrok
+from .tailscale import Tailscale
 
 log = logging.getLogger(__name__)
 
-PROGRAMS: dict[str, TunnelProgram] = {"ngrok": Ngrok(), "cloudflared": Cloudflared()}
+PROGRAMS: dict[str, TunnelProgram] = {"ngrok": Ngrok(), "cloudflared": Cloudflared(), "tailscale": Tailscale()}
 
 # A tunnel program does not get the variables whose names end like this.
 _SECRET_ENDINGS = ("_API_KEY", "_ACCESS_TOKEN", "_BEARER_TOKEN", "_EXTRA_HEADERS")
 
 
 def explain_missing(kind: str) -> str:
-    advice = f"{PROGRAMS[kind].how_to_install} `deepseek-cursor-proxy setup` helps with that."
+    advice = f"{PROGRAMS[kind].how_to_install} {command('setup')} helps with that."
     if other := next((name for name in PROGRAMS if name != kind and processes.find_program(name)), None):
-        advice = f"{other} is: start with `--tunnel {other}`, or run `deepseek-cursor-proxy setup`."
+        advice = f"{other} is: start with `--tunnel {other}`, or run {command('setup')}."
     return processes.explain_missing(kind, advice)
 
 
@@ -40,14 +42,13 @@ class Waits(NamedTuple):
     reconnect: float = 30  # So is one that has lost its connection for this long. A restart may change the URL.
     first_backoff: float = 0.25
     max_backoff: float = 30
+    ask_soon: float = 120  # When it first asks about the month's allowance, and again until the answer is good.
+    ask_rarely: float = 3600  # How often it asks after that. Each question uses one request of the allowance.
 
 
 class Tunnel:
     """One public URL, kept open by a thread of its own until `close`.
 
-    `state` is replaced whole, so any thread may read it. Its `state` is "starting" before the first URL, "open" while
-    the `url` works, "restarting" after a `problem` that may pass, and "failed" after one that needs the user.
-    `since` is when the URL first opened.
     `announce` is given each new URL, and whether it replaces another.
     """
 
@@ -59,7 +60,8 @@ class Tunnel:
         announce: Callable[[str, bool], None],
         waits: Waits = Waits(),  # noqa: B008
     ) -> None:
-        self.state: JsonObject = {"kind": kind, "state": "starting", "url": "", "problem": "", "since": 0}
+        self._state: JsonObject = {"kind": kind, "state": "starting", "url": "", "problem": "", "since": 0, "link": ""}
+        self._is_used_up = False
         self._program = PROGRAMS[kind]
         self._fixed_url = fixed_url
         self._target = target
@@ -72,6 +74,19 @@ class Tunnel:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._thread.start()
+        # The answer may take long, and neither a restart nor `close` should wait for it.
+        threading.Thread(target=self._ask_about_allowance, daemon=True).start()
+
+    @property
+    def state(self) -> JsonObject:
+        """Any thread may read it.
+
+        Its `state` is "starting" before the first URL, "open" while the `url` works, "restarting" after a `problem`
+        that may pass, and "failed" after one that needs the user. `since` is when the URL first opened.
+        While it has a `link`, it waits for the user to switch something on there.
+        `is_used_up` is true when the service itself has said that the month's allowance is spent.
+        """
+        return self._state | {"is_used_up": self._is_used_up}
 
     def close(self) -> None:
         self._stopping.set()
@@ -79,7 +94,7 @@ class Tunnel:
 
     def _supervise(self) -> None:
         pause = 0.0
-        while self.state["state"] != "failed" and not self._stopping.wait(pause):
+        while self._state["state"] != "failed" and not self._stopping.wait(pause):
             started_at = time.monotonic()
             self._run_program()
             has_lasted = time.monotonic() - started_at > self._waits.max_backoff
@@ -102,12 +117,25 @@ class Tunnel:
                 self._failed_starts += 1
             if self._report.is_fatal:
                 self._give_up(self._report.problem)
+            elif self._report.link:  # It has shown the link and left. Each new start asks whether the user is done.
+                self._note_link(self._report)
             elif not self._stopping.is_set():
                 what = "has stopped" if helper.has_ended.is_set() else "cannot connect"
                 self._note_problem("restarting", f"{what}, and will be started again.")
 
     def _read_line(self, line: str) -> None:
-        self._report = self._program.read_line(line, self._report)
+        report = self._program.read_line(line, self._report)
+        if report.is_used_up != self._report.is_used_up:
+            self._is_used_up = bool(report.is_used_up)
+        self._report = report
+
+    def _ask_about_allowance(self) -> None:
+        pause = self._waits.ask_soon
+        while not self._stopping.wait(pause):
+            answer = self._program.is_used_up(self._state["url"])
+            if answer is not None:
+                self._is_used_up = answer
+            pause = self._waits.ask_rarely if answer is False else self._waits.ask_soon
 
     def _watch(self, helper: processes.Helper) -> bool:
         """Keep `state` true until the program has to end. Return whether its tunnel was ever open."""
@@ -115,7 +143,7 @@ class Tunnel:
         checked_at = worked_at = time.monotonic()
         was_open = api_knows_url = False
         while not self._stopping.wait(waits.tick):
-            report, is_open, now = self._report, self.state["state"] == "open", time.monotonic()
+            report, is_open, now = self._report, self._state["state"] == "open", time.monotonic()
             if helper.has_ended.is_set() or report.is_fatal or report.needs_restart:
                 break
             if is_open and report == last_report and now - checked_at < waits.check:
@@ -128,26 +156,32 @@ class Tunnel:
             if url and report.is_connected is not False:
                 self._note_url(url)
                 was_open = True
+            elif report.link:
+                worked_at = now  # The time for a start begins when the user is done.
+                self._note_link(report)
             elif is_open:
                 worked_at = now  # Not the time of the last check: the machine may have slept since then.
                 self._note_problem("restarting", "has lost its connection. It is restarted unless it reconnects soon.")
             elif now - worked_at > (waits.reconnect if was_open else waits.start):
                 break
             elif now - worked_at > waits.slow_start and not was_open:
-                self._note_problem(self.state["state"], "has no URL yet, and keeps trying.")
+                self._note_problem(self._state["state"], "has no URL yet, and keeps trying.")
         return was_open
 
     def _note_url(self, url: str) -> None:
-        if url == self.state["url"]:
+        if url == self._state["url"]:
             return
-        since = self.state["since"] if url == self._announced_url else time.time()
-        self.state = self.state | {"state": "open", "url": url, "problem": "", "since": since}
+        since = self._state["since"] if url == self._announced_url else time.time()
+        self._state = self._state | {"state": "open", "url": url, "problem": "", "since": since, "link": ""}
         self._logged_problems.clear()
         if url == self._announced_url:
             log.info("The tunnel is open again at the same URL.")
         else:
             self._announce(url, bool(self._announced_url))
         self._announced_url = url
+
+    def _note_link(self, report: Report) -> None:
+        self._note_no_url("starting", report.problem, report.link)
 
     def _note_problem(self, state: str, what_happened: str) -> None:
         self._note_no_url(state, f"{self._program.name} {what_happened} {self._report.problem}".strip())
@@ -160,10 +194,10 @@ class Tunnel:
             self._give_up(problem)
 
     def _give_up(self, problem: str) -> None:
-        self._note_no_url("failed", f"{problem} Then restart the proxy; until then it serves locally.")
+        self._note_no_url("failed", f"{problem} Then run {command('restart')}. Until then the proxy serves locally.")
 
-    def _note_no_url(self, state: str, problem: str) -> None:
-        self.state = self.state | {"state": state, "url": "", "problem": problem}
+    def _note_no_url(self, state: str, problem: str, link: str = "") -> None:
+        self._state = self._state | {"state": state, "url": "", "problem": problem, "link": link}
         if problem not in self._logged_problems:
             self._logged_problems.append(problem)
             log.warning("No public URL for Cursor: %s", problem)

@@ -9,7 +9,7 @@ from . import growth
 from .contenders import PEERS, install_peers
 from .measures import Bench
 
-MEASURES = ("requests", "upload", "store", "chunks", "streams", "start", "growth")
+MEASURES = ("requests", "mirror", "upload", "store", "chunks", "streams", "start", "growth")
 
 
 def number(value):

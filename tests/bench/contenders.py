@@ -12,8 +12,8 @@ from pathlib import Path
 
 from deepseek_cursor_proxy.system.cancellation import is_ready
 
-from ..support.client import KEY
-from ..support.harness import COMMAND, clean_environment
+from ..support.client import CURSOR, KEY
+from ..support.harness import COMMAND, ROOT, clean_environment
 from ..support.loopback import free_port
 from ..support.procfs import Usage
 
@@ -30,8 +30,14 @@ def install_peers(folder):
 def command_of(name, port, upstream, home, peers):
     if name == "floor":
         return [sys.executable, Path(__file__).with_name("floor.py"), port, upstream.port]
+    flags = ["--port", port, "--base-url", upstream.url, "--no-ngrok"]
     if name == "proxy":
-        return [*COMMAND, "--port", port, "--base-url", upstream.url, "--no-ngrok"]
+        return [*COMMAND, *flags]
+    if name == "zipapp":
+        archive = home / "proxy.pyz"
+        if not archive.exists():
+            subprocess.run([sys.executable, ROOT / ".ci" / "build_zipapp.py", archive], check=True)
+        return [sys.executable, archive, *flags]
     program = [peers / name / "bin" / name, "--host", "127.0.0.1", "--port", port]
     if name == "deepseek-bridge":
         return [*program, "--headless", "--tunnel", "none", "--base-url", upstream.url]
@@ -43,8 +49,9 @@ def command_of(name, port, upstream, home, peers):
 
 
 class Contender:
-    def __init__(self, name, upstream, peers=None):
+    def __init__(self, name, upstream, peers=None, **variables):
         self.name, self._upstream, self._peers = name, upstream, peers
+        self._variables = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": KEY, **variables}
         self._folder = tempfile.TemporaryDirectory()
         self.home = Path(self._folder.name)
         self.store = self.home / ".deepseek-cursor-proxy" / "reasoning_content.sqlite3"
@@ -54,7 +61,7 @@ class Contender:
         """Returns the seconds until it listens."""
         self.port = free_port()
         command = list(map(str, command_of(self.name, self.port, self._upstream, self.home, self._peers)))
-        environment = clean_environment(self.home, LITELLM_LOCAL_MODEL_COST_MAP="True", LITELLM_MASTER_KEY=KEY)
+        environment = clean_environment(self.home, **self._variables)
         with (self.home / "log").open("a") as log:
             began = time.perf_counter()
             self._process = subprocess.Popen(command, cwd=self.home, env=environment, stdout=log, stderr=log)
@@ -76,11 +83,11 @@ class Contender:
         self._folder.cleanup()
 
     def ask(self, body, on_block=None):
-        """The seconds from the first byte sent to the last received."""
+        """The seconds from the first byte sent to the last received. It asks as Cursor, which gets the mirror."""
         connection = self._connection
         if connection.sock and is_ready(connection.sock):  # It closed the connection while the others ran.
             connection.close()
-        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json", **CURSOR}
         began, tail = time.perf_counter(), b""
         connection.request("POST", "/v1/chat/completions", body, headers)
         with closing(connection.getresponse()) as response:

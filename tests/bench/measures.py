@@ -49,9 +49,10 @@ class Bench:
         self.upstream, self.chat = Upstream(), Chat(longest)
 
     @contextmanager
-    def running(self, *names):
+    def running(self, *names, **variables):
         with ExitStack() as stack:
-            yield [stack.enter_context(closing(Contender(name, self.upstream, self.peers))) for name in names]
+            contenders = (Contender(name, self.upstream, self.peers, **variables) for name in names)
+            yield [stack.enter_context(closing(contender)) for contender in contenders]
 
     def play(self, contender, rounds, chat=None):
         """Fill a contender's store by playing these rounds of the chat through it."""
@@ -60,13 +61,14 @@ class Bench:
             self.upstream.will(chat.replies[number])
             contender.ask(chat.body(number))
 
-    def time_request(self, contenders, rounds, mode="agent"):
-        body = self.chat.body(rounds, mode)
+    def time_request(self, contenders, rounds, mode="agent", chat=None):
+        chat = chat or self.chat
+        body = chat.body(rounds, mode)
         self.upstream.will(SHORT_REPLY)
 
         def restored_by(contender):
             contender.ask(body)
-            return self.chat.count_restored(self.upstream.last_body)
+            return chat.count_restored(self.upstream.last_body)
 
         for name, contender in contenders.items():
             if contender.name in RESTORERS and (count := restored_by(contender)) != rounds:
@@ -86,6 +88,16 @@ class Bench:
                 yield Row(f"Whole request, {rounds:,} rounds", "ms", self.time_request(contenders, rounds), 2.5)
                 if rounds == 200:
                     yield Row("After a mode switch, 200 rounds", "ms", self.time_request(contenders, 200, "plan"), 3)
+
+    def mirror(self):
+        """Cursor keeps a mirror in <details>, so each turn comes back with it."""
+        chat = Chat(200, keeps_mirror=True)
+        with self.running("floor", "proxy", PROXY_COLLAPSIBLE_REASONING="true") as (floor, proxy):
+            self.play(proxy, range(200), chat)
+            times = self.time_request({"floor": floor, "proxy": proxy}, 200, chat=chat)
+            proxy.ask(chat.body(200))
+            assert b"<details>" not in self.upstream.last_body, "the mirror has reached the model"
+        yield Row("Whole request with the mirror sent back, 200 rounds", "ms", times, 2.5)
 
     def upload(self):
         """The floor is given the reasoning that the proxy must find, so both send the same chat."""
@@ -139,8 +151,14 @@ class Bench:
         async def wait_for_the_client():
             waits.append(arrived.acquire(timeout=2))
 
+        def on_block(block):
+            blocks.append(block)
+            arrived.release()
+
+        blocks = []
         self.upstream.will(Say("ab</think>" * 20, "c" * 20, piece=2), wait_for_the_client)
-        proxy.ask(self.chat.body(0), on_block=lambda block: arrived.release())
+        proxy.ask(self.chat.body(0), on_block)
+        assert b"<think>" in b"".join(blocks), "the mirror is off"
         assert all(waits[:-1]), "a chunk was held back"
 
     def streams(self):
@@ -169,9 +187,12 @@ class Bench:
             contender.stop()
             return 1000 * contender.start()
 
-        with self.running(*self.names) as running:
+        with self.running(*self.names, "zipapp") as running:
             times = in_turns(41, {one.name: partial(restart, one) for one in running}, slow=PEERS)
             time.sleep(1)
             idle = {one.name: one.usage.megabytes() for one in running}
-        yield Row("Start to listening", "ms", times, 2.5)
+        yield Row("Start to listening", "ms", times, 2)
+        yield Row(
+            "The zipapp's start", "ms", {"proxy": times["zipapp"], "a checkout": times["proxy"]}, 1.3, "a checkout"
+        )
         yield Row("Idle memory", "MB", idle, 35, None)

@@ -9,7 +9,7 @@ import threading
 import time
 from contextlib import closing, suppress
 
-from ..support.client import HEAD
+from ..support.client import CURSOR, HEAD
 
 
 class Upstream:
@@ -38,6 +38,7 @@ class Upstream:
                 reader, writer = await asyncio.open_connection("127.0.0.1", port)
                 with closing(writer):
                     headers = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
+                    headers += f"\r\nUser-Agent: {CURSOR['User-Agent']}"
                     writer.write(HEAD + headers.encode() + b"\r\n\r\n" + body)
                     if b"data: [DONE]" in await reader.read():
                         return time.perf_counter() - began

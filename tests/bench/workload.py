@@ -7,6 +7,7 @@ from ..support.client import assistant, chat_body, result, system, user
 from ..support.deepseek import Say, call
 
 SYSTEM_CHARS, REASONING_CHARS, RESULT_CHARS = 12_000, 1500, 4000
+MIRROR = "<details>\n<summary>Thinking</summary>\n\n{}\n</details>\n\n"
 _WORDS = (
     "the",
     "file",
@@ -34,15 +35,14 @@ def chinese(seed, length):
 
 
 class Chat:
-    def __init__(self, rounds, think=prose):
+    def __init__(self, rounds, think=prose, keeps_mirror=False):
         self.replies, self._rounds = [], []
         for number in range(rounds):
             item = call(arguments=json.dumps({"path": f"src/module_{number}.py"}))
             self.replies.append(Say(think(f"thought {number}", REASONING_CHARS), calls=[item], piece=REASONING_CHARS))
             output = prose(f"result {'-' if number % 4 else '→'} {number}", RESULT_CHARS)  # Not all is ASCII.
-            self._rounds.append(
-                json.dumps([assistant("", item), result(item, output)], ensure_ascii=False)[1:-1].encode()
-            )
+            turn = assistant(MIRROR.format(self.replies[-1].reasoning) if keeps_mirror else "", item)
+            self._rounds.append(json.dumps([turn, result(item, output)], ensure_ascii=False)[1:-1].encode())
 
     def body(self, rounds, mode="agent"):
         """The request after that many rounds, without reasoning, as Cursor sends it."""

@@ -2,7 +2,7 @@ PYTHON ?= python3
 TOOLS := .venv-tools/bin
 CONFORMANCE := .venv-conformance/bin
 
-.PHONY: test demo coverage windows check fix conformance soak fuzz bench dist docs
+.PHONY: test demo coverage windows check lint fix conformance conformance-tools soak fuzz bench dist docs
 
 test:
 	$(PYTHON) -m unittest discover
@@ -10,18 +10,19 @@ test:
 demo:
 	$(PYTHON) -m tests.demo
 
-check: $(TOOLS)/installed
+check: lint coverage
+
+lint: $(TOOLS)/installed
 	$(TOOLS)/ruff format --check .
 	$(TOOLS)/ruff check .
 	$(TOOLS)/mypy
 	$(TOOLS)/mypy --platform win32
-	$(TOOLS)/pytest -q
 
 # The pure modules, which do no I/O, are listed in tests/test_structure.py.
 coverage: export COVERAGE_FILE := $(CURDIR)/build/coverage/data
 coverage: $(TOOLS)/installed
 	rm -rf build/coverage && mkdir -p build/coverage
-	COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml $(TOOLS)/python -m unittest discover
+	COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml $(TOOLS)/python -m pytest -q
 	$(TOOLS)/coverage combine --quiet
 	$(TOOLS)/coverage report --fail-under=97
 	$(TOOLS)/coverage report --fail-under=100 --include=$$($(TOOLS)/python -m tests.test_structure)
@@ -30,9 +31,14 @@ fix: $(TOOLS)/installed
 	$(TOOLS)/ruff check --fix .
 	$(TOOLS)/ruff format .
 
-conformance: $(CONFORMANCE)/installed tests/conformance/node_modules
-	tests/conformance/install.sh
+conformance: conformance-tools
 	$(CONFORMANCE)/python -m tests.conformance $(ARGS)
+
+# A machine without Node.js uses the one that install.sh brings.
+conformance conformance-tools: export PATH := $(PATH):$(CURDIR)/.venv-programs/conda/bin
+conformance-tools: $(CONFORMANCE)/installed
+	tests/conformance/install.sh
+	$(MAKE) --no-print-directory --silent tests/conformance/node_modules
 
 soak:
 	$(PYTHON) -m tests.soak $(ARGS)

@@ -5,7 +5,6 @@ import json
 import unittest
 from typing import NamedTuple
 
-from deepseek_cursor_proxy.backends.completions.schemas import moonshot_flavoured
 from deepseek_cursor_proxy.errors import BadRequest
 from deepseek_cursor_proxy.models.families import FAMILIES, family_of
 from deepseek_cursor_proxy.models.providers import PROVIDERS
@@ -203,50 +202,6 @@ class Cells(unittest.TestCase):
             route = planned({}, Settings(provider=provider.name, base_url="http://x")).route
             for model in (name for name in provider.models if family_of(name).maker == provider.name):
                 self.assertTrue(Prices().has(route, model), model)
-
-
-class KimisSchemas(unittest.TestCase):
-    def flavoured(self, inner, **root):
-        return moonshot_flavoured({"type": "object", "properties": {"a": inner}, **root})
-
-    def test_a_schema_that_kimi_takes_is_left_alone(self):
-        properties = {
-            "a": {"$ref": "#/$defs/a"},
-            "b": {"type": "array", "items": {"$ref": "#"}},
-            "definitions": {"type": "null"},
-        }
-        schema = {
-            "type": "object",
-            "properties": properties,
-            "additionalProperties": {},
-            "$defs": {"a": {"type": "string"}},
-        }
-        self.assertEqual(moonshot_flavoured(schema), schema)
-
-    def test_each_part_gets_its_type_in_the_place_where_kimi_wants_it(self):
-        anything = [{"type": kind} for kind in ("string", "number", "boolean", "object", "array", "null")]
-        for inner, expected in (
-            ({"enum": ["x", None]}, {"enum": ["x", None], "type": ["string", "null"]}),
-            ({"const": 1}, {"const": 1, "type": "integer"}),
-            ({"items": True}, {"items": True, "type": "array"}),
-            ({"required": ["b"]}, {"required": [], "type": "object"}),
-            ({"description": "Any."}, {"description": "Any.", "anyOf": anything}),
-            (True, {"anyOf": anything}),
-            (
-                {"type": "string", "anyOf": [{"minLength": 1}, True]},
-                {"anyOf": [{"type": "string", "minLength": 1}, {"type": "string"}]},
-            ),
-            ({"oneOf": [{"minimum": 1}]}, {"anyOf": [{"minimum": 1, "type": "number"}]}),
-            ({"type": "object", "$ref": "#"}, {"$ref": "#"}),
-        ):
-            self.assertEqual(self.flavoured(inner)["properties"]["a"], expected)
-
-    def test_references_lead_into_defs(self):
-        node = {"properties": {"next": {"$ref": "#/definitions/a"}}}
-        got = self.flavoured({"$ref": "#/definitions/a"}, definitions={"a": node}, **{"$defs": {"a": {"type": "null"}}})
-        moved = {"$ref": "#/$defs/a_"}
-        defs = {"a": {"type": "null"}, "a_": {"type": "object", "properties": {"next": moved}}}
-        self.assertEqual(got, {"type": "object", "properties": {"a": moved}, "$defs": defs})
 
 
 class Chats(ProxyTest):

@@ -1,7 +1,6 @@
 """A fake for each family. It refuses only what a recording, its maker's documents or its maker's code show."""
 
 import json
-import re
 import secrets
 from dataclasses import dataclass
 
@@ -22,9 +21,99 @@ def kimi(request):
             return "text content is empty"
         if turn["role"] == "assistant" and switch.get("keep") == "all" and "reasoning_content" not in turn:
             return f"assistant message at index {index} is missing reasoning_content"
-    if re.search(r'"\$ref": "(?!#/\$defs/|#")', json.dumps(request.get("tools"))):
-        return "tools.function.parameters is not a valid moonshot flavored json schema"
+    for tool in request.get("tools", ()):
+        if problem := walle(tool["function"].get("parameters", {"type": "object"})):
+            return problem
     return None
+
+
+def walle(schema):
+    """What Kimi says to a tool's schema.
+
+    These are the rules of github.com/MoonshotAI/walle in spring 2026, at the level `lite`, without its limits on size
+    and recursion. Later versions refuse less.
+    """
+    if schema.get("type") != "object":
+        return 'tools.function.parameters.type is required and must be "object"'
+    parts = [("root", schema), *((f"$defs.{name}", part) for name, part in schema.get("$defs", {}).items())]
+    for path, part in parts:
+        if problem := next(_problems_with(part, schema), None):
+            details = f"<At path '{path}': {problem}>"
+            return f"tools.function.parameters is not a valid moonshot flavored json schema, details: {details}"
+        inner = [(f"properties.{name}", one) for name, one in part.get("properties", {}).items()]
+        inner += [(f"anyOf.{number}", one) for number, one in enumerate(part.get("anyOf", ()))]
+        inner += [(key, part[key]) for key in ("items", "additionalProperties") if isinstance(part.get(key), dict)]
+        parts += [(f"{path}.{step}".removeprefix("root."), one) for step, one in inner]
+    return None
+
+
+TYPES = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "null": (type(None),),
+    "array": (list,),
+    "object": (dict,),
+}
+
+
+def _problems_with(part, root):
+    if not isinstance(part, dict):
+        yield "schema must be an object"
+    kinds = [part["type"]] if isinstance(part.get("type"), str) else part.get("type", [])
+    own = part.keys() - {"description", "title", "anyOf", "$ref"}
+    if kinds and "anyOf" in part:
+        yield "when using anyOf, type should be defined in anyOf items instead of the parent schema"
+    if kinds and "$ref" in part:
+        yield "when using $ref, type should be defined in the referenced schema instead of the parent schema"
+    if len(kinds) > 1 and "enum" not in part:
+        yield from (f"keyword {key} is not allowed in combination with multiple types" for key in own - {"type"})
+    if not isinstance(part.get("items", {}), dict):
+        yield "items must be an object"
+    for name in part.get("required", ()):
+        if name not in part.get("properties", ()):
+            yield f"required property '{name}' is not defined in properties"
+    for option in part.get("anyOf", ()):
+        if isinstance(option, dict) and own & option.keys():
+            yield f"conflicting keywords found in anyOf with parent: {', '.join(own & option.keys())}"
+    if any(isinstance(part.get(key), dict) and "$ref" in part[key] for key in ("propertyNames", "contains", "not")):
+        yield "$ref is not allowed in this schema."
+    if "enum" in part:
+        yield from _problems_with_enum(part["enum"], kinds)
+    if "$ref" in part:
+        yield from _problems_with_reference(part, own, root)
+
+
+def _problems_with_enum(values, kinds):
+    if not values:
+        yield "enum array cannot be empty"
+    if len(values) > 1000:
+        yield "enum array cannot have more than 1000 items"
+    if not kinds:
+        yield "type is not defined"
+    if len(kinds) > 1 and (len(kinds) > 2 or "null" not in kinds or {"object", "array"} & set(kinds)):
+        yield (
+            "when type is array and enum is specified, currently only 2 types are supported, one must be null, and the"
+            " other can be string/integer/number/boolean"
+        )
+    for value in values:
+        if not any(type(value) in TYPES[kind] for kind in kinds):
+            yield f"enum value ({value}) does not match any type in [{' '.join(kinds)}]"
+
+
+def _problems_with_reference(part, own, root):
+    reference = part["$ref"]
+    if reference != "#" and not reference.startswith("#/$defs/"):
+        yield "references must start with #/$defs/"
+    target = root if reference == "#" else root.get("$defs", {}).get(reference.removeprefix("#/$defs/"))
+    if not isinstance(target, dict):
+        yield f"invalid $ref path: {reference}"
+    if shared := (part.keys() - {"$ref"}) & target.keys():
+        yield f"conflicting keywords found after $ref expansion: {', '.join(shared)}"
+    for option in target.get("anyOf", ()):
+        if isinstance(option, dict) and own & option.keys():
+            yield f"conflicting keywords found in anyOf after ref expansion: {', '.join(own & option.keys())}"
 
 
 def mimo(request):

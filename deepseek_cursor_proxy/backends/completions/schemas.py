@@ -1,7 +1,7 @@
-"""Makes a tool's loose JSON Schema valid, since DeepSeek checks it against the 2020-12 meta-schema. Kimi wants more.
+"""Makes a tool's loose JSON Schema valid, since DeepSeek checks it against the 2020-12 meta-schema.
 
-A valid schema passes unchanged. A keyword that cannot be mended moves into the description, where the
-model still reads it.
+A valid schema passes unchanged, except for Kimi and Gemini, which take only a subset. A keyword that cannot be mended
+moves into the description, where the model still reads it.
 """
 
 import re
@@ -21,6 +21,7 @@ _TYPES = {
     "dict": "object",
     "none": "null",
 }
+_DEFINITIONS = ("$defs", "$def", "definitions")
 _KNOWN_DRAFTS = ("http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema")
 _ESCAPE = r"\\(?:[dDsSwWfnrtvxu]|[pP]\{[LNPSZMC][a-z]?\}|[ -/:-@\[-`{-~])"
 _PATTERN_TOKENS = (
@@ -237,57 +238,176 @@ _KEYWORDS: dict[str, Callable[[Any, JsonObject], Any]] = {
 }
 
 
+def _with_parts(schema: JsonObject, change: Callable[[Any], Any]) -> JsonObject:
+    """A valid schema with each schema directly inside it changed."""
+    changed = dict(schema)
+    for keyword, value in schema.items():
+        check = _KEYWORDS.get(keyword)
+        if check is _subschema:
+            changed[keyword] = change(value)
+        elif check is _subschema_list:
+            changed[keyword] = [change(inner) for inner in value]
+        elif check in (_subschema_map, _pattern_map):
+            changed[keyword] = {name: change(inner) for name, inner in value.items()}
+    return changed
+
+
+def with_typed_items(schema: Any) -> Any:
+    """Gemini refuses an array that does not say what it holds. Nothing there means "anything", so it holds text."""
+    if not isinstance(schema, dict):
+        return schema
+    changed = _with_parts(schema, with_typed_items)
+    if "array" in schema.get("type", ()) and not member(changed, "items"):
+        options = [item for item in changed.get("prefixItems", ()) if isinstance(item, dict) and item]
+        changed["items"] = {"anyOf": options} if options else {"type": "string"}
+    return changed
+
+
+# Kimi checks each schema with github.com/MoonshotAI/walle, and one that fails makes the whole request a 400. What
+# follows satisfies its rules of spring 2026. They have been loosened since, but not every host has the new ones.
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_TYPE_HINTS = {"properties": "object", "required": "object", "items": "array", "minimum": "number", "maximum": "number"}
+_KEYWORDS_OF_TYPE = {
+    "object": ("properties", "required", "additionalProperties"),
+    "array": ("items", "minItems", "maxItems"),
+    "string": ("minLength", "maxLength", "pattern"),
+    "number": ("minimum", "maximum"),
+    "boolean": (),
+    "null": (),
+}
+_ANNOTATIONS = {"description", "title"}
+_MAX_ENUM = 1000
 
 
 def moonshot_flavoured(schema: JsonObject) -> JsonObject:
-    """A valid schema in the subset that Kimi takes: its references lead into `$defs`, and each part says its type."""
-    definitions: JsonObject = dict(member(schema, "$defs"))
-    moved = {"#": "#"} | {f"#/$defs/{name}": f"#/$defs/{name}" for name in definitions}
-    waiting = list(definitions)
+    """A valid schema as Kimi takes it: one object at the root, references only into `$defs`, and types throughout."""
+    names: dict[str, str] = {}  # For each reference, the name of its definition.
+    waiting: list[str] = []
 
-    def flavoured(part: object) -> JsonObject:
-        node = (
-            {key: value for key, value in part.items() if key not in ("$defs", "definitions")}
-            if isinstance(part, dict)
-            else {}
-        )
-        if reference := node.get("$ref"):
-            if reference not in moved:
-                name = re.sub(r"[^\w-]", "_", reference.rpartition("/")[2], flags=re.ASCII)
-                while name in definitions:
-                    name += "_"
-                definitions[name], moved[reference] = _target(reference, schema), f"#/$defs/{name}"
-                waiting.append(name)
-            return {key: value for key, value in node.items() if key != "type"} | {"$ref": moved[reference]}
-        if options := node.get("anyOf") or node.pop("oneOf", None):
-            shared = {"type": node.pop("type")} if "type" in node and part is not schema else {}
-            node["anyOf"] = [flavoured(shared | option if isinstance(option, dict) else shared) for option in options]
-        elif "type" not in node:
-            kinds = [
-                _JSON_TYPES.get(type(value), "null")
-                for value in node.get("enum", [node["const"]] if "const" in node else [])
-            ]
-            kinds = list(dict.fromkeys(kinds or (kind for key, kind in _TYPE_HINTS.items() if key in node)))
-            if not kinds:  # It allows any value, and must go on doing so.
-                return node | {
-                    "anyOf": [{"type": kind} for kind in ("string", "number", "boolean", "object", "array", "null")]
-                }
-            node["type"] = kinds[0] if len(kinds) == 1 else kinds
-        if "properties" in node:
-            node["properties"] = {name: flavoured(inner) for name, inner in node["properties"].items()}
-        if "required" in node:
-            node["required"] = [name for name in node["required"] if name in node.get("properties", ())]
-        for key in ("items", "additionalProperties"):
-            if isinstance(node.get(key), dict) and (node[key] or key == "items"):
-                node[key] = flavoured(node[key])
-        return node
+    def relinked(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        node = _with_parts({key: value for key, value in part.items() if key not in _DEFINITIONS}, relinked)
+        reference = node.get("$ref", "#")
+        if reference == "#":
+            return node
+        if reference not in names:
+            name = re.sub(r"[^\w-]", "_", reference.rpartition("/")[2], flags=re.ASCII)
+            names[reference] = f"{name}.{len(names)}" if name in names.values() else name
+            waiting.append(reference)
+        return node | {"$ref": f"#/$defs/{names[reference]}"}
 
-    root = flavoured(schema)
-    for name in waiting:  # A definition may add others to this list.
-        definitions[name] = flavoured(definitions[name])
-    return root | {"type": "object"} | ({"$defs": definitions} if definitions else {})
+    root = _flavoured(relinked(_as_one_object(schema)))
+    definitions = {}
+    for reference in waiting:  # A definition may add others to this list.
+        definitions[names[reference]] = _flavoured(relinked(_resolved(reference, schema)))
+    return root | {"$defs": definitions} if definitions else root
+
+
+def _resolved(reference: str, root: JsonObject) -> JsonObject | bool:
+    return _subschema(_target(reference, root), root)  # It may lie under an unknown keyword, where nothing was mended.
+
+
+def _as_one_object(root: JsonObject) -> JsonObject:
+    """Kimi wants a type at the root, and none beside a union or a reference. So the root takes their properties."""
+    parts: list[Any] = [root]
+    always = [root]  # The parts that apply whichever option is chosen.
+    forms: dict[str, list[Any]] = {}
+    choices, seen = [], {"#"}
+    for part in parts:  # Each part adds those that it consists of.
+        if not isinstance(part, dict):
+            continue
+        members = list(part.get("allOf", ()))
+        if part.get("$ref", "#") not in seen:
+            seen.add(part["$ref"])
+            members.append(_resolved(part["$ref"], root))
+        parts += [*members, *part.get("anyOf", ()), *part.get("oneOf", ())]
+        if any(part is other for other in always):
+            always += [inner for inner in members if isinstance(inner, dict)]
+        elif part.get("required"):
+            choices.append(part["required"])
+        for name, form in part.get("properties", {}).items():
+            if form not in forms.setdefault(name, []):
+                forms[name].append(form)
+
+    merged = {key: value for key, value in root.items() if key not in ("$ref", "allOf", "anyOf", "oneOf", "enum")}
+    if forms:
+        properties = {name: options[0] if len(options) == 1 else {"anyOf": options} for name, options in forms.items()}
+        merged["properties"] = properties | root.get("properties", {})
+    if required := [name for part in always for name in part.get("required", ())]:
+        merged["required"] = list(dict.fromkeys(required))
+    if choices:
+        _describe(merged, "each option also requires", choices)
+    return merged
+
+
+def _flavoured(part: object) -> JsonObject:
+    node = dict(part) if isinstance(part, dict) else {}
+    if len(node.get("allOf", ())) == 1 and node.keys() <= {"allOf", "default", *_ANNOTATIONS}:
+        return _flavoured({"anyOf": node.pop("allOf")} | node)
+    for keyword in ("propertyNames", "contains", "not"):
+        if "$ref" in member(node, keyword):  # Kimi refuses a reference there, but it does not look into `allOf`.
+            node[keyword] = {"allOf": [node[keyword]]}
+    unions = [{keyword: node.pop(keyword)} for keyword in ("$ref", "anyOf", "oneOf") if keyword in node]
+    if len(unions) == 1 and node.keys().isdisjoint(("properties", "enum")):
+        return _union(node, unions[0])
+    if unions:
+        node["allOf"] = [*node.get("allOf", ()), *unions]
+    return _typed(node)
+
+
+def _union(node: JsonObject, union: JsonObject) -> JsonObject:
+    """The type belongs in the options, and no keyword may stand on both levels. A reference stands alone."""
+    shared = {"type": node.pop("type")} if "type" in node else {}
+    if "$ref" in union:
+        if not node:
+            return union
+        options = [union]
+    else:
+        options = union.get("anyOf") or union["oneOf"]
+        options = [_flavoured(shared | option if isinstance(option, dict) else shared) for option in options]
+    taken = {keyword for option in options for keyword in option} - _ANNOTATIONS
+    for keyword in [keyword for keyword in node if keyword in taken or keyword == "required"]:
+        _describe(node, keyword, node.pop(keyword))
+    return _with_flavoured_parts(node) | {"anyOf": options}
+
+
+def _typed(node: JsonObject) -> JsonObject:
+    """A part has one type, to which all of its `enum` belongs. So one with several becomes a union."""
+    declared = _as_list(node.pop("type", []), node)
+    values = node.pop("enum", None) or []
+    if len(values) > _MAX_ENUM or any(isinstance(value, dict | list) for value in values):
+        _describe(node, "enum", values)
+        values = []
+    by_type: dict[str, list[Any]] = {}
+    for value in values:
+        kind = _JSON_TYPES.get(type(value), "null")
+        by_type.setdefault("number" if kind == "integer" and "number" in declared else kind, []).append(value)
+    constant = [_JSON_TYPES.get(type(node["const"]), "null")] if "const" in node else []
+    hinted = [kind for kind, keywords in _KEYWORDS_OF_TYPE.items() if not node.keys().isdisjoint(keywords)]
+    kinds = list(by_type or declared or constant or hinted or _KEYWORDS_OF_TYPE)
+
+    node = _with_flavoured_parts(node)
+    options: list[JsonObject] = [{"type": kind} | ({"enum": by_type[kind]} if values else {}) for kind in kinds]
+    if len(options) == 1:
+        return options[0] | node
+    for option in options:
+        keywords = _KEYWORDS_OF_TYPE.get(option["type"], _KEYWORDS_OF_TYPE["number"])
+        option.update((keyword, node.pop(keyword)) for keyword in keywords if keyword in node)
+    return node | {"anyOf": options}
+
+
+def _with_flavoured_parts(node: JsonObject) -> JsonObject:
+    node = dict(node)
+    if "properties" in node:
+        node["properties"] = {name: _flavoured(inner) for name, inner in node["properties"].items()}
+    if "required" in node:
+        node["required"] = [name for name in node["required"] if name in node.get("properties", ())]
+    if isinstance(node.get("items"), bool):
+        del node["items"]
+    for keyword in ("items", "additionalProperties"):
+        if member(node, keyword):
+            node[keyword] = _flavoured(node[keyword])
+    return node
 
 
 _NOT_IN_STRICT = {"minLength", "maxLength", "minItems", "maxItems"}
@@ -298,7 +418,7 @@ _NUMERIC_KEYWORDS = ("const", "default", "minimum", "maximum", "exclusiveMinimum
 def can_be_strict(schema: JsonObject) -> bool:
     """Whether DeepSeek accepts this valid schema with `strict`. Its subset is much narrower than OpenAI's."""
     properties: JsonObject = schema.get("properties", {})
-    definitions = [schema.get(keyword, {}) for keyword in ("$defs", "$def", "definitions")]
+    definitions = [schema.get(keyword, {}) for keyword in _DEFINITIONS]
     return (
         schema.get("additionalProperties", False) is False
         and set(schema.get("required", properties)) == set(properties)

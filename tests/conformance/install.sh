@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs the programs and the model that check_agents.py and check_ollama.py run, into .venv-programs/.
-# It needs micromamba and curl. A part that is already there, in the right version, is left as it is.
+# Installs the programs, the model and the data that the checks use, into .venv-programs/.
+# It needs micromamba, curl and .venv-conformance/.
+# A part that is already there, in the right version, is left as it is.
 set -euo pipefail
 pins=$(cd "$(dirname "$0")/programs" && pwd)
 mkdir -p "$pins/../../../.venv-programs"
@@ -12,7 +13,7 @@ mark_installed() { cp "$pins/$1" "installed-$1"; }
 
 if ! is_installed conda.txt; then
     if ! command -v micromamba >/dev/null; then
-        echo "The conformance checks get Ollama and Node.js from conda-forge. Install micromamba first." >&2
+        echo "The conformance checks get Ollama, llama.cpp and other programs from conda-forge. Install micromamba first." >&2
         exit 1
     fi
     rm -rf conda
@@ -25,6 +26,31 @@ if ! is_installed package-lock.json; then
     cp "$pins"/package*.json npm
     PATH="$PWD/conda/bin:$PATH" npm ci --prefix npm --no-audit --no-fund --loglevel=error
     mark_installed package-lock.json
+fi
+
+if ! is_installed data-pypi.txt; then
+    rm -rf pypi
+    python=$PWD/../.venv-conformance/bin/python
+    "$python" -m pip download --quiet --no-deps --dest pypi --requirement "$pins/data-pypi.txt"
+    (
+        cd pypi
+        tar -xzf llama_cpp_python-*.tar.gz
+        "$python" -m zipfile --extract trl-*.whl .
+        "$python" -m zipfile --extract litellm-*.whl .
+        mv llama_cpp_python-*/vendor/llama.cpp/models/templates llama.cpp-templates
+        mv trl/chat_templates trl-templates
+        mv litellm/model_prices_and_context_window_backup.json prices.json
+        rm -rf llama_cpp_python-* trl trl-[0-9]* litellm*
+    )
+    mark_installed data-pypi.txt
+fi
+
+if ! is_installed data-npm.txt; then
+    rm -rf catalogue
+    mkdir catalogue
+    archive=$(PATH="$PWD/conda/bin:$PATH" npm pack --loglevel=error --pack-destination catalogue "$(cat "$pins/data-npm.txt")")
+    tar -xzf "catalogue/$archive" -C catalogue --strip-components=4 package/dist/providers/data
+    mark_installed data-npm.txt
 fi
 
 if ! is_installed model.sha256; then

@@ -6,7 +6,7 @@ import random
 import re
 import unittest
 
-from deepseek_cursor_proxy.backends.completions.schemas import moonshot_flavoured, valid_parameters, with_typed_items
+from deepseek_cursor_proxy.backends.completions.schemas import gemini_flavoured, moonshot_flavoured, valid_parameters
 
 from .support.makers import TYPES, walle
 
@@ -119,7 +119,7 @@ class Kimi(unittest.TestCase):
             "definitions": NUMBER | {"enum": [1, 2.5]},
         }
         schema = {"type": "object", "properties": properties, "additionalProperties": {}, "$defs": {"a": TEXT}}
-        self.assertEqual(for_kimi(schema), schema)
+        self.assertEqual((for_kimi(schema), for_kimi({})), (schema, {"type": "object"}))
 
     def test_each_part_gets_the_nearest_form_that_kimi_takes(self):
         either = [{"required": ["b"]}, {"required": ["c"]}]
@@ -196,7 +196,7 @@ class Kimi(unittest.TestCase):
 
 
 class Gemini(unittest.TestCase):
-    def test_every_array_says_what_it_holds(self):
+    def test_every_array_says_what_it_holds_and_only_properties_are_required(self):
         array = {"type": "array"}
         for name, (inner, expected) in {
             "no items": (array, array | {"items": TEXT}),
@@ -207,8 +207,13 @@ class Gemini(unittest.TestCase):
                 array | {"prefixItems": [NUMBER, True]},
                 array | {"prefixItems": [NUMBER, True], "items": {"anyOf": [NUMBER]}},
             ),
+            "an unknown required name": (
+                {"properties": {"b": TEXT}, "required": ["b", "c"]},
+                {"properties": {"b": TEXT}, "required": ["b"], "description": '(required: ["b","c"])'},
+            ),
+            "left alone: a required property": ({"properties": {"b": TEXT}, "required": ["b"]},) * 2,
             "left alone: its own items": (array | {"items": NUMBER}, array | {"items": NUMBER}),
             "left alone: data": ({"default": array}, {"default": array}),
         }.items():
             with self.subTest(name):
-                self.assertEqual(with_typed_items({"properties": {"a": inner}}), {"properties": {"a": expected}})
+                self.assertEqual(gemini_flavoured({"properties": {"a": inner}}), {"properties": {"a": expected}})

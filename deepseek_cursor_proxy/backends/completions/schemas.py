@@ -252,14 +252,17 @@ def _with_parts(schema: JsonObject, change: Callable[[Any], Any]) -> JsonObject:
     return changed
 
 
-def with_typed_items(schema: Any) -> Any:
-    """Gemini refuses an array that does not say what it holds. Nothing there means "anything", so it holds text."""
+def gemini_flavoured(schema: Any) -> Any:
+    """Gemini refuses an array that does not say what it holds, and a required name that is not a property."""
     if not isinstance(schema, dict):
         return schema
-    changed = _with_parts(schema, with_typed_items)
+    changed = _with_parts(schema, gemini_flavoured)
     if "array" in schema.get("type", ()) and not member(changed, "items"):
         options = [item for item in changed.get("prefixItems", ()) if isinstance(item, dict) and item]
-        changed["items"] = {"anyOf": options} if options else {"type": "string"}
+        changed["items"] = {"anyOf": options} if options else {"type": "string"}  # It has no type for "anything".
+    if not member(changed, "properties").keys() >= set(changed.get("required", ())):
+        _describe(changed, "required", changed["required"])
+        changed["required"] = [name for name in changed["required"] if name in changed.get("properties", ())]
     return changed
 
 

@@ -1,25 +1,50 @@
-"""The values that the stages of `pipeline` hand to each other. Only a Reply and its Attempts ever change.
+"""The values of a chat: what a client asks for, and what a model says. Only a Reply ever changes.
 
 The mirror, which several of them mention, is a copy of the reasoning at the start of the answer's text, in a <think> or
-<details> block. It is for clients that show only that text.
-
-Types of which a request makes hundreds are named tuples, which are quicker to build than frozen dataclasses.
+<details> block. It is for Cursor, which shows only that text.
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Mapping, Sequence
 from io import StringIO
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .errors import UpstreamError
-from .models.families import EFFORTS, UNKNOWN, Family
-from .models.routes import Caller, Lesson, Route
 from .system.jsontext import JsonObject, as_text, to_text
 from .system.limits import MAX_REPLY_SIZE
 
 PART_SEPARATOR = "\n\n"  # DeepSeek itself joins the text parts of a message with this.
+
+# Every word for an effort that a client may use, weakest first, and which of our three efforts it means.
+EFFORTS = {
+    "minimal": "low",
+    "low": "low",
+    "medium": "high",
+    "high": "high",
+    "xhigh": "high",
+    "max": "max",
+    "ultra": "max",
+}
+
+# What a request is for. clients/profiles.py tells Cursor's apart, and a description of an image is our own.
+Kind = Literal["chat", "subagent", "summary", "key_check", "errand", "description"]
+Note = Callable[[str], None]  # Takes a sentence about a request. Outcome has the two that count: `note` and `tell`.
+
+
+def ignore(sentence: str) -> None:
+    """The Note for work whose remarks nobody will read."""
+
+
+class Caller(NamedTuple):
+    """Whoever sent a request, as server/access.py has judged them."""
+
+    presented_key: str = ""  # What the client sent as its API key.
+    forwarded_key: str = ""  # The same, if it is to be sent to the main provider. It then owns the chat's reasoning.
+    is_local: bool = True
+    may_spend: bool = True  # They may use the API keys that the proxy holds, and so the added providers.
+    is_proven: bool = True  # False for one from outside whose API key has yet to work.
+    origin: str = ""  # The scheme and host by which they came from outside.
 
 
 class Call(NamedTuple):
@@ -46,8 +71,11 @@ class Memo(NamedTuple):
 
     details: str = ""  # Its `reasoning_details`, as JSON.
     maker: str = ""  # The family and the provider that may get those back.
-    images: tuple[tuple[str, str], ...] = ()  # The name and the description of each image just before it.
     cut: str = ""  # Names the model, and the last turn whose reasoning was left out because the context was full.
+    marks: tuple[str, ...] = ()  # What a refusal has taught us about this chat alone: a word, and the model's label.
+    is_nearly_full: bool = False  # Its prompt took most of the model's window.
+    is_by_fallback: bool = False
+    follows_other_reasoning: bool = False  # The client was first sent the reasoning of an attempt that gave no answer.
 
 
 NO_MEMO = Memo()
@@ -79,6 +107,10 @@ class Message(NamedTuple):
         wrapped, closer, _ = self.text.rpartition("</user_query>")
         _, opener, query = wrapped.rpartition("<user_query>")
         return (query if opener and closer else self.text).strip()
+
+    def with_less_reasoning(self, reasoning: str | None) -> "Message":
+        """Its `reasoning_details` go, because they hold all of the reasoning again."""
+        return self._replace(reasoning=reasoning, memo=self.memo._replace(details=""))
 
 
 class Tool(NamedTuple):
@@ -131,14 +163,14 @@ class DroppedParameter(NamedTuple):
     model: str = ""  # It is dropped only if the model's name has this word in it.
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(NamedTuple):
     """What one kind of client needs. The table is in clients/profiles.py."""
 
     name: str
     user_agent: str = ""  # A pattern for the start of its User-Agent header.
     prompt_tags: tuple[str, ...] = ()  # It is also known by user messages that hold all of these.
-    gets_mirror: bool = True
+    gets_mirror: bool = False
+    runs_errands: bool = False  # It also sends summaries and sub-agents, and returns call ids unchanged.
     reads_usage_chunk: bool = False  # It reads usage from a last chunk without choices, even if it asked for none.
     needs_both_texts: bool = False  # It fails on a delta that lacks `content` or `reasoning_content`.
     breaks_on_tags: bool = False  # A tag such as </think> in `reasoning_content` can end its stream.
@@ -146,8 +178,7 @@ class Profile:
     dropped_parameters: tuple[DroppedParameter, ...] = ()
 
 
-@dataclass(frozen=True)
-class ChatRequest:
+class ChatRequest(NamedTuple):
     """What a client asked for. No code past clients/ knows which dialect it spoke."""
 
     caller: Caller
@@ -162,10 +193,10 @@ class ChatRequest:
     forced_tool: str = ""
     thinking: Thinking = Thinking()  # What the body's fields say. The model's name may say something too.
     response_format: JsonObject | None = None  # It is set if the client wants JSON.
-    cursor_params: Mapping[str, str] = field(default_factory=dict)
-    parameters: JsonObject = field(default_factory=dict)  # All other fields, checked.
+    cursor_params: Mapping[str, str] = {}
+    parameters: JsonObject = {}  # All other fields, checked.
     session_id: str = ""
-    notes: tuple[str, ...] = ()  # What was changed on the way in, for the log.
+    kind: Kind = "chat"
 
     # How the client wants the reply.
     stream: bool = False
@@ -175,69 +206,27 @@ class ChatRequest:
     is_legacy: bool = False  # The client sent `functions`, so it reads `function_call`.
 
     def with_model(self, model: ModelName) -> "ChatRequest":
-        return replace(self, model=model, mirror="" if model.is_plain else self.mirror)
+        return self._replace(model=model, mirror="" if model.is_plain else self.mirror)
 
-
-@dataclass(frozen=True)
-class Toolset:
-    """The tools in the form that the provider gets, and under the names that it accepts."""
-
-    definitions: tuple[JsonObject, ...] = ()
-    choice: str | JsonObject | None = None
-    offered: frozenset[str] = frozenset()  # The names of those that the model may call.
-    client_names: Mapping[str, str] = field(default_factory=dict)  # Each tool's name at the client, by its name here.
-    custom: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How a request will be served. Each later stage that changes something returns a new one."""
-
-    request: ChatRequest
-    route: Route
-    model: str
-    thinking: Thinking  # `enabled` is decided by now.
-    messages: tuple[Message, ...]
-    parameters: JsonObject
-    family: Family = UNKNOWN
-    tools: Toolset = Toolset()
-    lesson: Lesson = Lesson()
-    cut: int | None = None  # Up to this message the restored reasoning is left out. None keeps the chat's last cut.
-    thinks_by_default: bool = False  # It thinks because of the settings, and not because the client asked.
-    is_stand_in: bool = False  # The client asked for a model that no provider has.
-    notes: tuple[str, ...] = ()
-
-    @property
-    def label(self) -> str:
-        return self.route.label(self.model)
-
-    @property
-    def may_be_empty(self) -> bool:
-        """A stop sequence may rightly end an answer before it begins, and a prefix may already be complete."""
-        return "stop" in self.parameters or self.messages[-1].is_prefix
-
-    def texts(self) -> Iterator[str]:
-        """All that the model reads."""
-        yield to_text(self.tools.definitions)
+    def format_instruction(self) -> str:
+        """Tells a model without `json_schema` what JSON to write. It is "" if none is wanted, or the chat says so."""
+        if not self.response_format:
+            return ""
+        if (details := self.response_format.get("json_schema")) is not None:
+            lines = ("Reply with one JSON object that follows this JSON Schema.", as_text(details.get("description")))
+            return "\n".join((*filter(None, lines), to_text(details.get("schema", {}))))
+        # DeepSeek insists on the word. Later messages are not searched, or one could change the prompt's start.
         for message in self.messages:
-            yield from (message.text, message.reasoning or "", *(call.arguments for call in message.calls))
+            if message.role != "assistant" and "json" in message.text.lower():
+                return ""
+            if message.role != "system":
+                break
+        return "Reply with one JSON object."
 
 
 def last_user_message(messages: Sequence[Message]) -> int:
     """Its index, or -1. The current round begins there."""
     return next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), -1)
-
-
-@dataclass(eq=False)
-class Attempt:
-    """One time that a model was asked. It is filled in while it runs, so that one cut short is still counted."""
-
-    plan: Plan
-    body: JsonObject  # What the backend was sent.
-    is_aside: bool = False  # It only described an image for the request.
-    is_billed: bool = False
-    usage: JsonObject | None = None
-    size: int = 0  # How many characters the model wrote.
 
 
 class CallPiece(NamedTuple):
@@ -250,7 +239,7 @@ class CallPiece(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """One step of a reply. Every backend sends these, whether its own answer is streamed or whole."""
+    """One step of what a model says. Every backend sends these, whether its own answer is streamed or whole."""
 
     reasoning: str = ""
     text: str = ""
@@ -261,33 +250,30 @@ class Delta(NamedTuple):
     logprobs: object = None
     extras: JsonObject | None = None  # Fields that are passed on unread, such as `refusal` and `annotations`.
     thinking_ms: int = 0  # Where the backend has measured it.
-    note: str = ""  # Names a retry or a repair, for the log.
     details: tuple[JsonObject, ...] = ()  # Pieces of `reasoning_details`, which the client never sees.
-    memo: Memo | None = None  # Its fields that are not empty become those of the reply's memo.
-    attempt: Attempt | None = None  # An attempt begins, and the deltas that follow are its own.
 
     @property
     def has_output(self) -> bool:
         return bool(self.reasoning or self.text or self.calls or self.finish or self.extras or self.details)
 
-    def with_note(self, note: str) -> "Delta":
-        return self._replace(note="; ".join(filter(None, (self.note, note))))
+
+Deltas = Generator[Delta, None, None]
 
 
 class Reply:
     """A turn while it is being received. One thread adds to it; other threads may read it."""
 
-    def __init__(self) -> None:
+    def __init__(self, memo: Memo = NO_MEMO) -> None:
+        self.memo = memo
         self.has_started = False  # The model has sent some output.
+        self.has_text = False  # White space counts here, but it is no answer.
+        self.has_answer = False  # It has something that a client can use: words, a call or a refusal.
         self.envelope: JsonObject = {}
         self.finish = ""
         self.usage: JsonObject | None = None
-        self.attempts: list[Attempt] = []
         self.details: list[JsonObject] = []
-        self.memo = NO_MEMO
         self.logprobs: object = None
         self.extras: JsonObject = {}
-        self.notes: list[str] = []
         self.started_at = time.monotonic()
         self.thinking_ms = 0
         self.size = 0  # In characters.
@@ -298,38 +284,28 @@ class Reply:
     def add(self, delta: Delta) -> None:
         if not self.has_started and delta.has_output:
             self.has_started, self.envelope = True, delta.envelope or {}
-        size = self._reasoning.write(delta.reasoning) + self._text.write(delta.text)
+        if delta.text:
+            self.has_text = True
+        if not self.has_answer:
+            self.has_answer = bool(delta.text.strip() or delta.calls or delta.extras)
+        self.size += self._reasoning.write(delta.reasoning) + self._text.write(delta.text)
         for piece in delta.calls:
             if piece.position == len(self._calls):
                 self._calls.append([piece])
             else:
                 self._calls[piece.position].append(piece)
-            size += len(piece.id) + len(piece.name) + len(piece.arguments) + 1
-        if delta.attempt:
-            self.attempts.append(delta.attempt)
-        if self.attempts:
-            self.attempts[-1].size += size
-            self.attempts[-1].usage = delta.usage or self.attempts[-1].usage
+            self.size += len(piece.id) + len(piece.name) + len(piece.arguments) + 1
         if delta.extras:
             self._add_extras(delta.extras)
         if delta.details:
             self.details += delta.details
-            size += len(to_text(delta.details))
-        self.size += size
+            self.size += len(to_text(delta.details))
         if self.size > MAX_REPLY_SIZE:
             raise UpstreamError("The reply grew past 32 MiB, so the proxy stopped it.", transient=False)
-        if delta.note:
-            self.notes.append(delta.note)
-        if delta.memo:
-            self.memo = Memo._make(new or old for new, old in zip(delta.memo, self.memo, strict=True))
         self.finish = delta.finish or self.finish
         self.usage = delta.usage or self.usage
         self.logprobs = delta.logprobs or self.logprobs
         self.thinking_ms += delta.thinking_ms
-
-    @property
-    def last_attempt(self) -> Attempt | None:
-        return next((attempt for attempt in reversed(self.attempts) if not attempt.is_aside), None)
 
     def _add_extras(self, extras: JsonObject) -> None:
         """Each value is a text or a list, which continues the one before it."""
@@ -350,9 +326,9 @@ class Reply:
 
 
 def _joined(details: list[JsonObject]) -> list[JsonObject]:
-    """As in OpenRouter's SDK, neighbouring texts become one item, and so do summaries. Other items stay whole."""
+    """The pieces of one text become one item, and so do those of a summary. Other items stay whole."""
     items = []
-    for kind, run in groupby(details, key=lambda item: item.get("type")):
+    for (kind, _), run in groupby(details, key=lambda item: (item.get("type"), item.get("index") or 0)):
         pieces = list(run)
         if kind in ("reasoning.text", "reasoning.summary"):
             name = str(kind).removeprefix("reasoning.")
@@ -365,17 +341,3 @@ def _joined(details: list[JsonObject]) -> list[JsonObject]:
 def _fused(text: str) -> str:
     """The trip through UTF-16 fuses an emoji that was cut between two deltas."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-class ModelParameter(NamedTuple):
-    id: str
-    display_name: str
-    values: dict[str, str]  # Each value, and its display name.
-
-
-class ModelInfo(NamedTuple):
-    """One entry of /v1/models."""
-
-    id: str
-    owner: str
-    parameters: tuple[ModelParameter, ...] | None = None

@@ -1,10 +1,6 @@
 """Every failure that a user can meet. A message says what happened and what to do next."""
 
-import logging
-import re
-from collections.abc import Iterable, Mapping
-
-log = logging.getLogger(__name__)
+from collections.abc import Mapping
 
 
 class SetupError(Exception):
@@ -70,7 +66,7 @@ class UpstreamError(ProxyError):
         self.retry_after = 0.0
         self.usage = usage  # A failed answer may be billed too.
         self.is_refusal = False  # The provider said no, so it bills nothing.
-        self.cause = "down" if transient and status >= 500 else ""  # One of those in backends/chat/refusals.py.
+        self.cause = "down" if transient and status >= 500 else ""  # One of those in backends/completions/refusals.py.
 
 
 class ClientLeft(ProxyError):
@@ -78,14 +74,6 @@ class ClientLeft(ProxyError):
 
     def __init__(self) -> None:
         super().__init__(499, "client_left", "The client left before the answer ended.")
-
-
-def as_proxy_error(error: Exception) -> ProxyError:
-    """What to tell the client about an exception that has ended its request. Any but our own is a bug."""
-    if isinstance(error, ProxyError):
-        return error.with_traceback(None)  # The traceback would keep the request's text in memory.
-    log.error("A bug in the proxy. Please report it with these lines:", exc_info=error)
-    return ProxyError(500, "internal_error", "The proxy has a bug; its log has the details.")
 
 
 def command(words: str = "") -> str:
@@ -98,9 +86,5 @@ def config_command(key: str, value: str = "") -> str:
     return command(f"config set {key} {value}")
 
 
-def redact(text: str, secrets: Iterable[str]) -> str:
-    """Remove API keys from text that is about to be shown. A backend may quote one in an error."""
-    for secret in secrets:
-        if len(secret) >= 6:  # Shorter ones are stand-ins such as "x", and would match ordinary words.
-            text = text.replace(secret, "[key]")
-    return re.sub(r"(?<![A-Za-z0-9])sk-[A-Za-z0-9_-]{20,}", "[key]", text) if "sk-" in text else text
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,41 +1,100 @@
-"""Everything that is known about one request, and its trace: what the client sent, the backend got, and replied."""
+"""Everything that is known about one request: the one home of its notes and its attempts."""
 
-import json
-import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from datetime import datetime, timezone
-from pathlib import Path
+from collections.abc import Callable
 
-from .chat import Attempt, Plan, Profile, Reply
-from .errors import ClientLeft, ProxyError, redact
-from .models.routes import Caller
-from .reasoning.restore import Restoration
-from .system.files import create_private
-from .system.jsontext import JsonObject, parse_object, utf8
+from .chat import Caller, Profile, Reply
+from .errors import ClientLeft, ProxyError, UpstreamError
+from .models.plan import Plan
+from .reasoning.ladder import Restoration
+from .system.jsontext import JsonObject
+
+_ODD_FINISHES = {
+    "length": "the answer was cut off at the token limit",
+    "content_filter": "the provider's content filter cut the answer off",
+}
 
 
-@dataclass(eq=False)
+class Attempt:
+    """One time that a model was asked. Its backend fills it in as it runs, so one that is cut short still counts."""
+
+    def __init__(self, asked: Plan, plan: Plan, body: JsonObject) -> None:
+        self.asked = asked  # A repair starts from this.
+        self.plan = plan  # The same as it was sent, after the repairs that come before each attempt.
+        self.body = body  # Only the latest attempt keeps it, because it holds the whole chat.
+        self.reply = Reply(plan.memo)
+        self.error: ProxyError | None = None
+        self.is_accepted = False  # The provider has answered 200.
+        self.began_at = self.ended_at = time.monotonic()
+
+    @property
+    def failure(self) -> UpstreamError | None:
+        """Its error, if that is the provider's. Stop, a stall and a shutdown are not, and nothing follows them."""
+        return self.error if isinstance(self.error, UpstreamError) else None
+
+    @property
+    def usage(self) -> JsonObject | None:
+        return self.reply.usage or (self.failure.usage if self.failure else None)
+
+    @property
+    def is_billed(self) -> bool:
+        """A provider bills what it has accepted and not then refused, and probably also what we hang up on."""
+        if self.usage or self.reply.has_started or isinstance(self.error, ClientLeft):
+            return True
+        return self.is_accepted and not (self.failure and self.failure.is_refusal)
+
+
 class Outcome:
-    """The value that each stage of one request returned. Only `pipeline` sets them, as far as the request comes."""
+    """What each stage of one request has returned or remarked, as far as the request has come."""
 
-    path: str  # With its method, and without a query.
-    caller: Caller
-    profile: Profile
-    started_at: float
-    is_chat: bool = True  # It was sent to the chat route, even if it was then refused.
-    started_monotonic: float = field(default_factory=time.monotonic)
-    body: bytes = b""  # It is kept only for `verbose` and traces.
-    plan: Plan | None = None
-    restoration: Restoration | None = None
-    reply: Reply | None = None
-    error: ProxyError | None = None
+    def __init__(self, path: str, caller: Caller, profile: Profile, started_at: float, is_chat: bool = True) -> None:
+        self.path = path  # With its method, and without a query.
+        self.caller = caller
+        self.profile = profile
+        self.started_at = started_at
+        self.is_chat = is_chat  # It was sent to the chat endpoint, even if it was then refused.
+        self.started_monotonic = time.monotonic()
+        self.body = b""  # It is kept only for `verbose` and traces.
+        self.plan: Plan | None = None  # For the model that the user chose.
+        self.restoration: Restoration | None = None
+        self.attempts: list[Attempt] = []
+        self.asides: list[Attempt] = []  # Those that only described an image.
+        self.error: ProxyError | None = None
+        self.notes: Counter[str] = Counter()  # For the log.
+        self.notices: list[str] = []  # For the mirror, which takes them out when it shows them.
+        self.check_budget: Callable[[Plan], None] = lambda plan: None  # It raises if this plan may not be paid for.
+        self._told: set[str] = set()
+
+    def note(self, sentence: str) -> None:
+        """Say this in the log, once."""
+        self.notes.setdefault(sentence, 1)
+
+    def tell(self, sentence: str) -> None:
+        """Say this in the thinking block, once. It goes out with the next delta, and only to a client with a mirror."""
+        if sentence not in self._told:
+            self._told.add(sentence)
+            self.notices.append(sentence)
+
+    def begin(self, asked: Plan, plan: Plan, body: JsonObject) -> Attempt:
+        if any(earlier.reply.has_started for earlier in self.attempts):
+            plan = plan._replace(memo=plan.memo._replace(follows_other_reasoning=True))
+        if self.attempts:
+            self.attempts[-1].body = {}
+        self.attempts.append(Attempt(asked, plan, body))
+        return self.attempts[-1]
 
     @property
     def sent(self) -> Attempt | None:
-        return self.reply.last_attempt if self.reply else None
+        return self.attempts[-1] if self.attempts else None
+
+    @property
+    def answering(self) -> Attempt | None:
+        """The last attempt that gave any output. Its reply is the turn that is stored."""
+        return next((attempt for attempt in reversed(self.attempts) if attempt.reply.has_started), None)
+
+    def reply(self) -> Reply | None:
+        return self.answering.reply if self.answering else None
 
     @property
     def status(self) -> int:
@@ -48,7 +107,7 @@ class Outcome:
             return "answered"
         if isinstance(self.error, ClientLeft):
             return "stopped"
-        return "refused" if self.reply is None and self.status < 500 else "failed"
+        return "refused" if not self.attempts and self.status < 500 else "failed"
 
     @property
     def restored(self) -> int:
@@ -59,47 +118,12 @@ class Outcome:
         return self.restoration.missing if self.restoration else 0
 
     def remarks(self) -> list[str]:
-        """The notes of all stages, each of them once, and then the error."""
-        stages = (self.plan and self.plan.request, self.plan, self.restoration, self.reply)
-        counts = Counter(note for stage in stages if stage for note in stage.notes)
-        notes = [note if count == 1 else f"{note} ({count} times)" for note, count in counts.items()]
-        return [*notes, self.error.message] if self.error else notes
-
-    def reply_json(self) -> JsonObject | None:
-        if self.reply is None or not self.reply.has_started:
-            return None
-        turn = self.reply.turn()
-        return {
-            "reasoning_content": turn.reasoning,
-            "content": turn.text,
-            "tool_calls": [call.as_json() for call in turn.calls],
-            "finish_reason": self.reply.finish or None,
-            "usage": self.reply.usage,
-        }
-
-    def write_trace(self, folder: Path, seconds: float, api_keys: Iterable[str]) -> None:
-        started = datetime.fromtimestamp(self.started_at, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        body, sent = self.body.decode(errors="replace"), self.sent.body if self.sent else {}
-        # A repair may move messages, so each turn is given by its index in what the backend got, and by its calls.
-        indexes = (index for index, item in enumerate(sent.get("messages", ())) if item["role"] == "assistant")
-        turns = [
-            {
-                "upstream_message": next(indexes, None),
-                "call_ids": [call.id for call in turn.message.calls],
-                "rung": turn.rung.name if turn.rung else None,
-            }
-            for turn in (self.restoration.turns if self.restoration else ())
-        ]
-        trace = {
-            "started_at": started,
-            "seconds": round(seconds, 3),
-            "route": self.path,
-            "status": self.status,
-            "remarks": self.remarks(),
-            "turns": turns,
-            "request": parse_object(body) or body,
-            "upstream_request": sent or None,
-            "reply": self.reply_json(),
-        }
-        text = redact(json.dumps(trace, ensure_ascii=False, indent=1), api_keys)
-        create_private(folder / f"{started.replace(':', '')}-{secrets.token_hex(3)}.json", utf8(text))
+        """The notes, and then the error or whatever was odd about the ending."""
+        notes = [note if count == 1 else f"{note} ({count} times)" for note, count in self.notes.items()]
+        if self.error or not self.sent:
+            return [*notes, self.error.message] if self.error else notes
+        reply = self.sent.reply
+        if reply.finish not in ("stop", "tool_calls"):
+            unknown = f"the answer may be cut off, because it ended with the unknown reason {reply.finish[:40]}"
+            return [*notes, _ODD_FINISHES.get(reply.finish, unknown)]
+        return notes if reply.has_answer else [*notes, "the model gave no answer"]

@@ -8,9 +8,9 @@ from deepseek_cursor_proxy.backends.bridge import levels, rpc
 from deepseek_cursor_proxy.backends.bridge.answer import Answer
 from deepseek_cursor_proxy.backends.bridge.prompt import bridge_message
 from deepseek_cursor_proxy.backends.bridge.seen import Seen
-from deepseek_cursor_proxy.chat import Call, Image, Message, ModelInfo, ModelParameter, Thinking
+from deepseek_cursor_proxy.chat import EFFORTS, Call, Image, Message, Thinking
 from deepseek_cursor_proxy.errors import BadRequest, UpstreamError
-from deepseek_cursor_proxy.models.families import EFFORTS
+from deepseek_cursor_proxy.models.names import ModelInfo, ModelParameter
 
 from .support.bridge import CATALOGUE
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from unittest import mock
 
 from deepseek_cursor_proxy.backends.completions import enquiries
-from deepseek_cursor_proxy.models.routes import Balance
+from deepseek_cursor_proxy.backends.completions.enquiries import Balance
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
 from deepseek_cursor_proxy.usage.ledger import Entry
 

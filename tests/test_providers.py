@@ -8,7 +8,7 @@ from deepseek_cursor_proxy.backends.completions.refusals import refusal
 from deepseek_cursor_proxy.errors import SettingsError
 from deepseek_cursor_proxy.models.names import offered
 from deepseek_cursor_proxy.models.providers import PROVIDERS
-from deepseek_cursor_proxy.models.routes import routes_of
+from deepseek_cursor_proxy.settings.routes import routes_of
 from deepseek_cursor_proxy.settings.schema import Settings
 
 from .support import stages

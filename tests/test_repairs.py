@@ -5,7 +5,7 @@ import random
 import unittest
 
 from deepseek_cursor_proxy.backends.completions.repairs.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
-from deepseek_cursor_proxy.backends.completions.repairs.refused import until_a_loop, without_loop
+from deepseek_cursor_proxy.backends.completions.repairs.loops import until_a_loop, without_loop
 from deepseek_cursor_proxy.chat import Delta, Image
 from deepseek_cursor_proxy.errors import UpstreamError
 

@@ -6,10 +6,9 @@ from os import environ
 from pathlib import Path
 
 from ..errors import SettingsError, SetupError, config_command
-from ..models import names
-from ..models.routes import routes_of
 from ..settings import formats, sources
 from ..settings.formats import Entry
+from ..settings.routes import offer_of, routes_of
 from ..settings.schema import (
     DECLARATIONS,
     MISSPELLINGS,
@@ -21,7 +20,7 @@ from ..settings.schema import (
 )
 from ..system.files import replace_private
 from ..system.terminal import ask_secret, has_keyboard, printable, say
-from ..usage.costs import Prices
+from ..usage.prices import Prices
 from . import running
 from .running import Running
 
@@ -64,7 +63,7 @@ class Draft:
         settings = running.settings_of(
             self._flags, self._run, sources.decoded(self.text.encode(), self.path), is_quiet=True
         )
-        names.default_choice(routes_of(settings), settings)
+        offer_of(settings)
         Prices(settings.prices_path)
         return settings
 
@@ -151,7 +150,9 @@ def _moved_keys(old: Settings, new: Settings) -> list[str]:
     before = routes_of(old)
     moved = (route for name, route in routes_of(new).items() if name in before and before[name].host != route.host)
     keys = (
-        route.setting("api_key" if route.setup.api_key else "extra_headers") for route in moved if route.setup.held_key
+        route.setting("api_key" if new.by_key().get(route.setting("api_key")) else "extra_headers")
+        for route in moved
+        if route.held_key
     )
     entries = map(new.origins.get, keys)
     return [entry.name for entry in entries if entry and not sources.is_override(entry)]

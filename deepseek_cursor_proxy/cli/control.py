@@ -64,9 +64,7 @@ def report_of(run: Running, state: JsonObject) -> JsonObject:
         "models": state.get("models", []),
         "cost_today_usd": spent,
         "budget_left_usd": round(max(limit - spent, 0), 10) if limit and spent is not None else None,
-        "balances": [
-            {name: one[name] for name in ("provider", "amount", "days_left")} for one in members(state, "balances")
-        ],
+        "balances": [{name: one[name] for name in ("provider", "amount")} for one in members(state, "balances")],
         "problem": problems[0] if problems else None,
     }
 

@@ -8,40 +8,40 @@ import socket
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from .. import __version__
-from ..backends import backend_class
-from ..errors import CheckFailed, CheckSkipped, ProxyError, SetupError, redact
-from ..models.routes import Caller, routes_of
+from ..chat import Caller
+from ..errors import CheckFailed, CheckSkipped, ProxyError, SetupError
 from ..reasoning.stored import ReplyStore
 from ..server.access import Gate
 from ..server.app import Proxy
 from ..server.listener import cannot_listen
 from ..server.tunnels.supervisor import explain_missing
+from ..settings.routes import routes_of
 from ..settings.schema import Settings
 from ..store import Database, StoreUnavailable
 from ..system import processes
 from ..system.jsontext import JsonObject, member, members
 from ..system.limits import Limits
-from ..system.terminal import ask_secret, has_keyboard, say
+from ..system.terminal import ask_secret, has_keyboard, redact, say
 from ..usage.budget import Budget
-from ..usage.costs import Prices, dollars
+from ..usage.costs import dollars
 from ..usage.ledger import Ledger
-from . import probes, running
+from ..usage.prices import Prices
+from . import checks, probes, running
 
 
 def doctor(flags: Mapping[str, str], url: str | None) -> int:
     say(f"deepseek-cursor-proxy {__version__}, Python {platform.python_version()}, {platform.system()}")
     for part in ("usage", "server"):  # They would log the requests and the end of doctor's own proxy.
         logging.getLogger(f"deepseek_cursor_proxy.{part}").setLevel(logging.ERROR)
-    checks = _Checks(url)
-    checks.run(flags)
-    summary = f"{checks.failures} of the checks failed." if checks.failures else "No check failed."
-    say(summary + (f" Not checked: {', '.join(checks.skipped)}." if checks.skipped else ""))
-    return 1 if checks.failures else 0
+    run = _Checks(url)
+    run.run(flags)
+    summary = f"{run.failures} of the checks failed." if run.failures else "No check failed."
+    say(summary + (f" Not checked: {', '.join(run.skipped)}." if run.skipped else ""))
+    return 1 if run.failures else 0
 
 
 class _Checks:
@@ -71,7 +71,7 @@ class _Checks:
                 self.check("Notice", partial(self._notice, notice))
         self.check("Tunnel", self._tunnel)
         self.check("Public URL", self._public_url)
-        backend_class(self._settings).examine(self._settings, self)
+        checks.examine(self._settings, self)
 
     def check(self, name: str, check: Callable[[], str]) -> bool:
         try:
@@ -158,7 +158,7 @@ class _Checks:
     def api_key(self, title: str) -> str:
         name = f"{title} API key"
         # A script may use this variable for any provider's key. In a person's terminal it is probably DeepSeek's.
-        reads_variable = routes_of(self._settings)[""].provider.has_deepseeks_form or not has_keyboard()
+        reads_variable = routes_of(self._settings)[""].provider.name == "deepseek" or not has_keyboard()
         key = (
             self._settings.held_key
             or (os.environ.get("DEEPSEEK_API_KEY", "").strip() if reads_variable else "")
@@ -184,8 +184,8 @@ class _Checks:
         """It uses a proxy of its own on a temporary store, because any other would write to the user's."""
         with tempfile.TemporaryDirectory(prefix="deepseek-cursor-proxy-") as folder:
             store = Path(folder, "store.sqlite3")
-            settings = replace(
-                self._settings, host="127.0.0.1", port=0, access_token=(), reasoning_content_path=store, trace_dir=None
+            settings = self._settings._replace(
+                host="127.0.0.1", port=0, access_token=(), reasoning_content_path=store, trace_dir=None
             )
             with closing(Proxy(settings, Limits())) as proxy:
                 return probes.tool_loop(f"http://{proxy.server.address}", self._api_key or "none", model)

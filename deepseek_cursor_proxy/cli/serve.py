@@ -6,13 +6,12 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from .. import __version__
 from ..errors import SettingsError, SetupError
 from ..server.app import Proxy
-from ..server.listener import Service
+from ..server.service import Service
 from ..settings import sources
 from ..settings.schema import NEED_RESTART, Settings
 from ..system.limits import Limits
@@ -33,7 +32,7 @@ def serve(load: Callable[[str | None], Settings]) -> int:
         with findable(proxy.server):  # Its file goes last, so `stop` returns when all is over.
             try:
                 say(*instructions(proxy.service, proxy.server.address))
-                proxy.service.backend.look_around()
+                proxy.service.look_around()
                 if settings.tunnel != "none":
                     proxy.open_tunnel(_announce)
                 while not (proxy.server.is_asked_to_stop or _has_come(signals)):
@@ -80,13 +79,13 @@ class ConfigWatcher:
         waiting = [key for key in changed if key in NEED_RESTART]
         if "backend" not in waiting and changed != waiting:  # The other settings depend on the backend.
             entered = _what_to_enter(service)
-            proxy.apply(replace(wanted, **{key: old[key] for key in waiting}))
+            proxy.apply(wanted._replace(**{key: old[key] for key in waiting}))
             log.info(
                 "The config file has changed, and these apply now: %s.",
                 ", ".join(one for one in changed if one not in waiting),
             )
             say(*(line for line in _what_to_enter(proxy.service) if line not in entered))
-            proxy.service.backend.look_around()
+            proxy.service.look_around()
         advice = "run `deepseek-cursor-proxy stop`, and start the proxy again"
         return f"The change of {', '.join(waiting)} needs a restart: {advice}." if waiting else ""
 
@@ -129,7 +128,7 @@ def _allow_descriptors(connections: int) -> None:
 
 def instructions(service: Service, address: str) -> list[str]:
     """What start-up prints: where the proxy is, and what to put into Cursor."""
-    local, settings, description = f"http://{address}", service.settings, service.backend.describe()
+    local, settings, description = f"http://{address}", service.settings, service.describe()
     lines = [
         f"deepseek-cursor-proxy {__version__} is listening on {local}",
         f"  Status:    {local}/status",
@@ -150,7 +149,7 @@ def instructions(service: Service, address: str) -> list[str]:
 
 
 def _what_to_enter(service: Service) -> list[str]:
-    description = service.backend.describe()
+    description = service.describe()
     return [
         f"  Models:    {', '.join(description.models)} ({description.model_hint})",
         f"  API key:   {service.gate.key_to_enter(description.provider, is_shown=True)}",

@@ -11,19 +11,18 @@ import webbrowser
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from ..backends.completions import checks
-from ..errors import CheckFailed, SettingsError, SetupError, UpstreamError, config_command, redact
+from ..errors import CheckFailed, SettingsError, SetupError, UpstreamError, config_command
 from ..models import providers
-from ..models.routes import routes_of
 from ..server.tunnels import ngrok
 from ..server.tunnels.supervisor import PROGRAMS
 from ..settings import sources
+from ..settings.routes import routes_of
 from ..settings.schema import DECLARATIONS, NEED_RESTART, Settings
 from ..system import processes
 from ..system.cancellation import wait_until
 from ..system.jsontext import member, members
-from ..system.terminal import ask_secret, has_keyboard, say
-from . import control, probes, running
+from ..system.terminal import ask_secret, has_keyboard, redact, say
+from . import checks, control, probes, running
 from .autostart import Autostart, start_in_background
 from .config import Draft
 from .running import Running
@@ -118,7 +117,7 @@ class _Setup:
         """A provider that is being added may be incomplete until it has its key."""
         route = None if self._draft.problem() else routes_of(self._draft.settings()).get(name)
         row = route.provider if route else providers.by_name(name) or providers.UNKNOWN
-        key, has_key = f"{name}.api_key".lstrip("."), bool(route and route.setup.held_key)
+        key, has_key = f"{name}.api_key".lstrip("."), bool(route and route.held_key)
         default = "keep the present one" if has_key else "none" if name else "none: Cursor then sends it"
         if row.keys_page and not has_key:
             say(f"   Make one at {row.keys_page}")
@@ -132,8 +131,8 @@ class _Setup:
                     say(f"   {winner} Remove it, or the proxy will not use this key.")
                 return
             self._draft.text = earlier
-        if route and route.setup.held_key and not name:
-            self._works(name, route.setup.held_key, may_ask=False)
+        if route and route.held_key and not name:
+            self._works(name, route.held_key, may_ask=False)
 
     def _works(self, name: str, api_key: str, may_ask: bool = True) -> bool:
         try:
@@ -145,7 +144,7 @@ class _Setup:
             return may_ask and is_unreachable and _yes("Keep this key without the check?", False)
         with suppress(UpstreamError):
             try:
-                if route.provider.has_deepseeks_form:
+                if route.provider.reports_balance:
                     say(f"   Balance: {checks.check_balance(route, api_key)}")
             except CheckFailed as error:
                 say(f"   {error}")

@@ -11,8 +11,9 @@ from ..store import Database, StoreUnavailable
 from ..system.jsontext import JsonObject
 from ..system.terminal import printable, say
 from ..usage.caches import CAUSES
-from ..usage.costs import Prices, dollars
+from ..usage.costs import dollars
 from ..usage.ledger import Ledger
+from ..usage.prices import Prices
 
 _LISTED_CHATS = 20
 _DAY_COUNTS = {

@@ -6,14 +6,14 @@ A client resends a broken history on every turn, so repairs are deterministic an
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
-from ..chat import PART_SEPARATOR, Call, Message
+from ..chat import PART_SEPARATOR, Call, Message, Note, ignore
+from ..errors import counted
 
 NO_RESULT = "[No result was recorded for this call.]"
 STRAY_RESULT = "[The result of a tool call that is not in this conversation:]"
 
 
-def repair(messages: Sequence[Message]) -> tuple[tuple[Message, ...], tuple[str, ...]]:
-    """The repaired history, and notes for the log."""
+def repair(messages: Sequence[Message], note: Note = ignore) -> tuple[Message, ...]:
     # Each call holds a slot after its turn until its result takes that slot, however late it comes.
     slots: list[Message | Call] = []
     slots_by_id: dict[str, list[int]] = {}
@@ -30,13 +30,12 @@ def repair(messages: Sequence[Message]) -> tuple[tuple[Message, ...], tuple[str,
         if message.calls:
             latest = _open_slots(message, slots, slots_by_id)
     unanswered = [index for index, slot in enumerate(slots) if isinstance(slot, Call)]
-    notes = []
     if unanswered:
-        notes.append(f"{len(unanswered)} tool call(s) had no result")
+        note(f"{counted(len(unanswered), 'tool call')} had no result")
     if strays:
-        notes.append(f"{strays} tool result(s) had no call and were sent as text")
+        note(f"{counted(strays, 'tool result')} had no call, and went up as text")
     repaired = [Message("tool", NO_RESULT, call_id=slot.id) if isinstance(slot, Call) else slot for slot in slots]
-    return tuple(repaired), tuple(notes)
+    return tuple(repaired)
 
 
 def _open_slots(turn: Message, slots: list[Message | Call], slots_by_id: dict[str, list[int]]) -> list[tuple[str, int]]:

@@ -1,4 +1,4 @@
-"""The mirror: a copy of the reasoning at the start of the answer, for clients that show only `content`."""
+"""The mirror: a copy of the reasoning at the start of the answer, for Cursor, which shows only `content`."""
 
 import re
 from typing import NamedTuple
@@ -14,13 +14,7 @@ _STYLES = {
     "details": _Tags("<details>\n<summary>Thinking</summary>\n\n", "</details>"),
 }
 
-_BLOCK = "|".join(rf"{opener}.*?(?:{closing_tag}|\Z)" for opener, closing_tag in _STYLES.values())
-# A program that ignores `content` while there is reasoning keeps only the end of the block.
-_END_ALONE = "|".join(f"\n{tags.closing_tag}\n\n" for tags in _STYLES.values())
-# gptme puts the reasoning in front of that end, in a block of its own.
-_OWN_BLOCK = r"<think>(?:(?!</think>).)*</think>\s*"
-_LEADING_BLOCK = re.compile(rf"\A(?:(?:{_OWN_BLOCK})?(?:{_END_ALONE})|{_BLOCK})", re.DOTALL)
-_LEADING_BLOCKS = re.compile(rf"\A(?:(?:{_BLOCK})\s*)+", re.DOTALL)
+_LINE_END = "]\u2060"  # The invisible character tells a line of ours from a quote of one.
 
 # Matches up to the `>`: the last moment at which a tag that is split over chunks can still be broken.
 # A quoted <details> would take the block's own closing tag, so it counts too.
@@ -46,9 +40,8 @@ class TagBreaker:
 class Mirror:
     """Builds one leading block as the reasoning arrives."""
 
-    def __init__(self, style: str, notice: str = "") -> None:
+    def __init__(self, style: str) -> None:
         self._tags = _STYLES[style]
-        self._notice = notice
         self._is_open = False
         self._is_over = False
         self._tag_breaker = TagBreaker()
@@ -60,16 +53,25 @@ class Mirror:
         if self._is_open:
             return reasoning
         self._is_open = True
-        return self._tags.opener + self._notice + reasoning
+        return self._tags.opener + reasoning
+
+    def tell(self, sentence: str) -> str:
+        """A line of ours. It exists only in the block, so it is never stored, and comes off with the block."""
+        gap = "\n\n" if self._is_open else ""
+        return self.show(f"{gap}[Proxy: {' '.join(sentence.split())}{_LINE_END}\n\n")
 
     def close(self) -> str:
         was_open, self._is_open, self._is_over = self._is_open, False, True
         return f"\n{self._tags.closing_tag}\n\n" if was_open else ""
 
 
+def without_our_lines(text: str) -> str:
+    return re.sub(f"(?m)^\\[Proxy: .*\\{_LINE_END}\n*", "", text) if _LINE_END in text else text
+
+
 def without_mirror(text: str) -> str:
     """Remove one leading block, closed or not, or the newlines that remain where Cursor has removed it."""
-    return _LEADING_BLOCK.sub("", text, count=1).lstrip("\n")
+    return text[_end_of_block(text, 0) :].lstrip("\n")
 
 
 def comparable_text(text: str) -> str:
@@ -78,4 +80,20 @@ def comparable_text(text: str) -> str:
     A reply may itself begin with a tag like ours. It still matches, and then its stored text is sent.
     """
     text = text.strip()
-    return _LEADING_BLOCKS.sub("", text, count=1) if text.startswith("<") else text
+    if not text.startswith("<"):
+        return text
+    start = 0
+    while (end := _end_of_block(text, start)) > start:
+        start = end
+        while text[start : start + 1].isspace():
+            start += 1
+    return text[start:]
+
+
+def _end_of_block(text: str, start: int) -> int:
+    """Where the block that begins at `start` ends, or `start` if none does. A lazy pattern would be far slower."""
+    for opener, closing_tag in _STYLES.values():
+        if text.startswith(opener, start):
+            end = text.find(closing_tag, start + len(opener))
+            return len(text) if end < 0 else end + len(closing_tag)
+    return start

@@ -6,24 +6,29 @@ call, a finish reason, and the model's name as it was asked for.
 
 import secrets
 import time
+from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Protocol
 
-from ..chat import Call, CallPiece, Delta, ModelInfo, Plan, Profile, Reply
+from ..chat import Call, CallPiece, Delta, Profile, Reply
 from ..errors import ProxyError
+from ..models.names import ModelInfo
+from ..models.plan import Plan
 from ..system.jsontext import JsonObject, to_ascii
 from . import custom_tools
 from .mirror import Mirror, TagBreaker
+
+_HIDDEN = (401, 429)  # For these, and for any 5xx, Cursor shows words of its own.
 
 
 class Writer(Protocol):
     """Turns a reply into the text that its client gets."""
 
-    def write(self, delta: Delta) -> str:
-        """What to send for this delta, which may be nothing."""
+    def write(self, delta: Delta, plan: Plan, notices: Sequence[str] = ()) -> str:
+        """What to send for this delta of this plan's model, after these lines of ours. It may be nothing."""
 
-    def break_off(self) -> str:
-        """What to send ahead of an error."""
+    def break_off(self, words: str) -> str:
+        """What to send ahead of an error with these words."""
 
     def end(self, reply: Reply) -> str: ...
 
@@ -38,22 +43,23 @@ class StreamWriter:
     def __init__(self, plan: Plan) -> None:
         request, profile = plan.request, plan.request.profile
         self._plan = plan
-        self._mirror = Mirror(request.mirror, _stand_in_notice(plan)) if request.mirror else None
+        self._mirror = Mirror(request.mirror) if request.mirror else None
         self._tag_breaker = TagBreaker() if profile.breaks_on_tags else None
         self._has_usage_chunk = request.wants_usage or profile.reads_usage_chunk
         self._empty_texts = {"reasoning_content": "", "content": ""} if profile.needs_both_texts else {}
         self._unwrappers: dict[int, custom_tools.Unwrapper] = {}
-        self._chunk_start = ""  # Every chunk begins with the same envelope, which the first delta supplies.
+        self._envelope: JsonObject = {}  # The first delta supplies it.
+        self._chunk_start = ""
 
-    def write(self, delta: Delta) -> str:
+    def write(self, delta: Delta, plan: Plan, notices: Sequence[str] = ()) -> str:
+        told = "".join(map(self._mirror.tell, notices)) if notices and self._mirror else ""
         events = ""
-        if not self._chunk_start:
-            if not delta.has_output:
+        if plan is not self._plan or not self._envelope:
+            if not (told or delta.has_output):
                 return ""
-            envelope = _envelope(delta.envelope or {}, self._plan, "chat.completion.chunk")
-            # The envelope is left open, without its closing brace, so that each chunk can add its choices.
-            self._chunk_start = f'data: {to_ascii(envelope)[:-1]},"choices":'
-            events = self._event({"role": "assistant", "content": ""})
+            events = self._begin(delta, plan)
+        if told:
+            events += self._text_event("", told, None)
         reasoning, text = delta.reasoning, delta.text
         if self._mirror:
             mirrored = self._mirror.show(reasoning) if reasoning else ""
@@ -70,15 +76,25 @@ class StreamWriter:
             events += self._finish_events(delta)
         return events
 
-    def break_off(self) -> str:
+    def break_off(self, words: str) -> str:
         """A mirror that is left open would swallow everything after it."""
+        events = self.write(Delta(), self._plan, [words])
         closer = self._mirror.close() if self._mirror else ""
-        return self._event({"content": closer}) if closer else ""
+        return events + self._event({"content": closer}) if closer else events
 
     def end(self, reply: Reply) -> str:
         if reply.usage and self._has_usage_chunk:
             return f'{self._chunk_start}[],"usage":{to_ascii(reply.usage)}}}\n\ndata: [DONE]\n\n'
         return "data: [DONE]\n\n"
+
+    def _begin(self, delta: Delta, plan: Plan) -> str:
+        """An attempt's first delta has come. Only the model's name can differ from the attempt before."""
+        is_first = not self._envelope
+        self._plan = plan
+        self._envelope = _envelope(self._envelope or delta.envelope or {}, plan, "chat.completion.chunk")
+        # The envelope is left open, without its closing brace, so that each chunk can add its choices.
+        self._chunk_start = f'data: {to_ascii(self._envelope)[:-1]},"choices":'
+        return self._event({"role": "assistant", "content": ""}) if is_first else ""
 
     def _text_event(self, reasoning: str, text: str, logprobs: object) -> str:
         """This runs for every token. With the JSON encoder, the proxy would be at its limit for CPU a chunk."""
@@ -123,10 +139,11 @@ class WholeWriter:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def write(self, delta: Delta) -> str:
+    def write(self, delta: Delta, plan: Plan, notices: Sequence[str] = ()) -> str:
+        self._plan = plan
         return ""
 
-    def break_off(self) -> str:
+    def break_off(self, words: str) -> str:
         return ""
 
     def end(self, reply: Reply) -> str:
@@ -154,23 +171,12 @@ class WholeWriter:
         return Call(call.id, self._plan.tools.client_names.get(call.name, call.name), arguments)
 
 
-def _stand_in_notice(plan: Plan) -> str:
-    """Cursor's menu shows the name that was asked for, so the chat's first mirror says which model really answers.
-
-    A name with a prefix was meant for another provider, and may be chosen in mid-chat. That is said with each message.
-    """
-    is_misrouted = "/" in plan.request.asked_model and plan.messages[-1].role == "user"
-    if not plan.is_stand_in or (any(message.reasoning for message in plan.messages) and not is_misrouted):
-        return ""
-    return f"[The proxy has no model of that name, so {plan.label} answers.]\n\n"
-
-
 def _envelope(source: JsonObject, plan: Plan, kind: str) -> JsonObject:
     envelope = {
         "id": source.get("id") or f"chatcmpl-{secrets.token_hex(16)}",
         "object": kind,
         "created": source.get("created") or int(time.time()),
-        "model": plan.request.asked_model or plan.label,
+        "model": plan.label if plan.is_fallback else plan.request.asked_model or plan.label,
     }
     if source.get("system_fingerprint"):
         envelope["system_fingerprint"] = source["system_fingerprint"]
@@ -192,7 +198,9 @@ def error_json(error: ProxyError, profile: Profile) -> tuple[int, JsonObject]:
     """The status and the body with which this client will show the error's own words."""
     kind = "api_error" if error.status >= 500 else "invalid_request_error"
     details = {"message": error.message, "type": kind, "param": None, "code": error.code, **error.fields}
-    if not profile.hides_errors or (error.status < 500 and error.status != 429 and error.code != "daily_budget"):
+    if not profile.hides_errors or (
+        error.status < 500 and error.status not in _HIDDEN and error.code != "daily_budget"
+    ):
         return error.status, {"error": details}
     # Only a 400 is known to be shown as it is, and Cursor takes even that for a rate limit if it has these words.
     message = error.message.replace("overloaded_error", "overloaded").replace("rate_limit_error", "rate limit")
@@ -201,7 +209,21 @@ def error_json(error: ProxyError, profile: Profile) -> tuple[int, JsonObject]:
 
 
 def model_json(model: ModelInfo) -> JsonObject:
-    item: JsonObject = {"id": model.id, "object": "model", "created": 0, "owned_by": model.owner}
+    item: JsonObject = {"id": model.id, "object": "model", "created": 0, "owned_by": model.maker}
+    # Cursor's local build fills its picker from these.
+    known = {
+        "context_length": model.window or None,
+        "max_output_tokens": model.max_output or None,
+        "output_modalities": ["text"],
+        "supports_tool_use": model.uses_tools,
+        "supports_streaming": True,
+        "supports_reasoning": model.thinks,
+        "supports_vision": model.takes_images,
+    }
+    item["api_types"] = ["chat_completions"]
+    item["capabilities"] = {name: value for name, value in known.items() if value is not None}
+    if model.window:
+        item["context_length"] = model.window
     if model.parameters is not None:
         item["cursor_parameters"] = [
             {

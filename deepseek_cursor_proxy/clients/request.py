@@ -1,16 +1,14 @@
 """From the bytes that a client sent to one checked ChatRequest, or to a 400 that names the field."""
 
-from ..chat import ChatRequest, Message, Profile, Thinking, Tool
+from ..chat import EFFORTS, Caller, ChatRequest, Message, Note, Profile, Thinking, Tool, ignore
 from ..errors import BadRequest
-from ..models.families import EFFORTS
 from ..models.names import read_model_name
-from ..models.routes import Caller
 from ..settings.schema import Settings
 from ..system.jsontext import JsonObject, as_text, is_deeper_than, member, parse, to_text
 from ..system.limits import MAX_JSON_DEPTH
 from . import dialects, history, profiles
 from .dialects import objects, optional
-from .mirror import without_mirror
+from .mirror import without_mirror, without_our_lines
 
 _RANGES = {"temperature": (0, 2), "top_p": (0, 1), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
 _READ_ELSEWHERE = frozenset(
@@ -22,11 +20,19 @@ _READ_ELSEWHERE = frozenset(
 
 
 def parse_request(
-    body: bytes, settings: Settings, caller: Caller, user_agent: str = "", deployment: str = "", session_id: str = ""
+    body: bytes,
+    settings: Settings,
+    caller: Caller,
+    user_agent: str = "",
+    deployment: str = "",
+    session_id: str = "",
+    note: Note = ignore,
 ) -> ChatRequest:
     """`deployment` is the model's name in an Azure-style address."""
     try:
-        return _read(read_json_body(body), settings, caller, user_agent, deployment, session_id)
+        return _read(read_json_body(body), settings, caller, user_agent, deployment, note)._replace(
+            session_id=session_id
+        )
     except RecursionError:
         raise BadRequest("body", "is nested too deeply.") from None
 
@@ -42,18 +48,24 @@ def read_json_body(body: bytes) -> JsonObject:
 
 
 def _read(
-    original: JsonObject, settings: Settings, caller: Caller, user_agent: str, deployment: str, session_id: str
+    original: JsonObject, settings: Settings, caller: Caller, user_agent: str, deployment: str, note: Note
 ) -> ChatRequest:
     body = dialects.with_chat_names(original)
     sent = dialects.read_messages(body)
     profile = profiles.identify(user_agent, sent)
     asked_model = _asked_model(body, deployment)
     model = read_model_name(asked_model, settings.model_aliases)
-    mirror = settings.mirror(profile is profiles.CURSOR) if profile.gets_mirror and not model.is_plain else ""
-    # Without a mirror, a leading <think> block is the client's own text. An older turn of ours still matches with one.
-    messages, notes = history.repair([_without_mirror(message) for message in sent] if mirror else sent)
     response_format, cursor_params = _read_response_format(body), read_cursor_params(body)
     tools, server_tools = _read_tools(body)
+    kind = profiles.kind_of(profile, sent, has_tools=bool(tools or server_tools))
+    # A summary is the chat's only memory afterwards, and a program reads JSON.
+    is_read_by_user = profile.gets_mirror and kind != "summary" and not response_format
+    has_mirror = is_read_by_user and settings.display_reasoning and not model.is_plain
+    style = "details" if settings.collapsible_reasoning else "think"
+    if kind == "summary":  # It has the whole chat as one text, with whatever mirrors Cursor has kept.
+        sent = [message._replace(text=without_our_lines(message.text)) for message in sent]
+    # For any other client, a leading <think> block is its own text.
+    messages = history.repair([_without_mirror(message) for message in sent] if profile.gets_mirror else sent, note)
     tool_choice, forced_tool, allowed_tools = _read_tool_choice(body, frozenset(tool.name for tool in tools))
     return ChatRequest(
         caller=caller,
@@ -68,15 +80,14 @@ def _read(
         forced_tool=forced_tool,
         thinking=_read_thinking(body),
         stream=bool(optional(body, "stream", bool)),
-        mirror="" if response_format else mirror,
+        mirror=style if has_mirror else "",
         wants_usage=bool((optional(body, "stream_options", dict) or {}).get("include_usage")),
         response_format=response_format,
         wants_metadata=bool(settings.thinking_level or cursor_params),
         is_legacy=bool(original.get("functions")) and not original.get("tools"),
         cursor_params=cursor_params,
         parameters=_read_parameters(body, profile, asked_model),
-        session_id=session_id,
-        notes=notes,
+        kind=kind,
     )
 
 

@@ -5,21 +5,10 @@ The model's name chooses the row, at any provider. docs/models.md says what each
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..system.jsontext import JsonObject
 
-# Every word for an effort that a client may use, weakest first, and which of our three efforts it means.
-EFFORTS = {
-    "minimal": "low",
-    "low": "low",
-    "medium": "high",
-    "high": "high",
-    "xhigh": "high",
-    "max": "max",
-    "ultra": "max",
-}
 EFFORT = object()  # Marks the place of the effort in a switch.
 Efforts = tuple[str, str, str]  # The words for low, high and max.
 
@@ -28,8 +17,7 @@ HEX_ID = r"call_[0-9a-f]{24}"  # Many servers make this form.
 _COUNTED_ID = r"functions\.[\w-]+:\d+|(?!call_)[\w-]+_\d{1,4}"  # A tool's name and a number.
 
 
-@dataclass(frozen=True, eq=False)
-class Family:
+class Family(NamedTuple):
     """The defaults are the least that a model can be sent. Patterns are sought in the model's name, in any case."""
 
     name: str
@@ -38,13 +26,15 @@ class Family:
     call_ids: str = ""  # A pattern for the call ids that it makes.
     counts_ids: bool = False  # Its ids recur in every chat, so the client gets them with a random part.
     sees: str | None = None  # A pattern for those of its models that see images.
+    window: int = 0  # In tokens, like the next. Each is 0 where it is not known.
+    max_output: int = 0
     sees_in_results: bool = False  # Otherwise a tool's image follows the results, in a user message.
 
     # Thinking. The two switches are the maker's own spelling, which some providers pass on.
-    thinking_on: JsonObject = field(default_factory=dict)
+    thinking_on: JsonObject = {}
     thinking_off: JsonObject | None = None  # None means that it always thinks.
     efforts: Efforts | None = None
-    template_fields: JsonObject = field(default_factory=dict)  # They make its chat template keep earlier reasoning.
+    template_fields: JsonObject = {}  # They make its chat template keep earlier reasoning.
     # Without the reasoning of which turns it refuses a chat: of all, of those since the user's message, or of none.
     insists_on: Literal["chat", "round", ""] = ""
     has_details: bool = False  # Its reasoning comes in `reasoning_details` too, which must return whole.
@@ -54,7 +44,7 @@ class Family:
     tool_choices: tuple[str, ...] = ("auto",)  # While it thinks. "named" stands for a choice of one tool.
     obeys_without_thinking: bool = False  # It takes any other choice if thinking is off.
     fixed: tuple[str, ...] = ()  # Parameters that it refuses to have set.
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # A value outside is moved to the edge.
+    ranges: Mapping[str, tuple[float, float]] = {}  # A value outside is moved to the edge.
     max_stops: int | None = None
     # "plain" is valid JSON Schema, with `strict` and JSON mode as DeepSeek has them. "openai" is all left as it is.
     schemas: Literal["plain", "moonshot", "openai"] = "plain"
@@ -92,7 +82,7 @@ DEEPSEEK = Family(
     leaks_markup=True,
 )
 # A server of one's own, or an endpoint id, may hide a DeepSeek model under any name.
-UNKNOWN = replace(DEEPSEEK, name="unknown", pattern="", maker="", call_ids=f"{DEEPSEEKS_ID}|{_COUNTED_ID}", sees=None)
+UNKNOWN = DEEPSEEK._replace(name="unknown", pattern="", maker="", call_ids=f"{DEEPSEEKS_ID}|{_COUNTED_ID}", sees=None)
 
 _KIMI = Family(
     "Kimi",
@@ -155,22 +145,20 @@ _GPT = Family(
 # The first row that fits is used.
 FAMILIES = (
     DEEPSEEK,
-    replace(
-        _KIMI,
+    _KIMI._replace(
         pattern=r"kimi-k[3-9]|^k[3-9]\b",
         thinking_on={"reasoning_effort": EFFORT},
         efforts=_THREE,
         tool_choices=("auto", "none", "required"),
     ),
-    replace(
-        _KIMI,
+    _KIMI._replace(
         pattern="kimi-k2[.p][56]",
         thinking_on={"thinking": {"type": "enabled", "keep": "all"}},
         thinking_off=_DISABLED,
         obeys_without_thinking=True,
     ),
     _KIMI,
-    replace(_GLM, pattern=r"glm-(5[.p][3-9]|[6-9])", thinking_off=None, efforts=_THREE),
+    _GLM._replace(pattern=r"glm-(5[.p][3-9]|[6-9])", thinking_off=None, efforts=_THREE),
     _GLM,
     Family(
         "MiMo",
@@ -182,19 +170,17 @@ FAMILIES = (
         thinking_off=_DISABLED,
         insists_on="chat",
     ),
-    replace(
-        _MINIMAX,
+    _MINIMAX._replace(
         pattern=r"minimax-m3(?![.p]\d)",
         thinking_on={"thinking": {"type": "adaptive"}, "reasoning_split": True},
         thinking_off=_DISABLED,
     ),
     _MINIMAX,
-    replace(_QWEN, pattern="qwen-?[4-9]", efforts=("low", "high", "xhigh")),
-    replace(_QWEN, pattern="qwen-?3[.p]8", efforts=("low", "medium", "xhigh")),
+    _QWEN._replace(pattern="qwen-?[4-9]", efforts=("low", "high", "xhigh")),
+    _QWEN._replace(pattern="qwen-?3[.p]8", efforts=("low", "medium", "xhigh")),
     _QWEN,
-    replace(_GPT, name="Claude", pattern="anthropic/claude", call_ids=r"(srv)?toolu_([a-z]+_)?[A-Za-z0-9]{20,}"),
-    replace(
-        _GPT,
+    _GPT._replace(name="Claude", pattern="anthropic/claude", call_ids=r"(srv)?toolu_([a-z]+_)?[A-Za-z0-9]{20,}"),
+    _GPT._replace(
         name="Gemini",
         pattern="google/gemini",
         call_ids=r"tool_[\w-]+_[A-Za-z0-9]{20}",

@@ -1,15 +1,17 @@
-"""Model names: what a name that a client sends means, where it goes, and which names the proxy offers."""
+"""Model names: what a name that a client sends means, where it goes, and which names the proxy offers.
+
+A name means that model. One that nobody serves is refused, because any stand-in would be a choice made for the user.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from ..chat import ModelName, Thinking
-from ..errors import BadRequest, SettingsError
-from ..settings.schema import DECLARATIONS, Settings
+from ..chat import Caller, ModelName, Thinking
+from ..errors import BadRequest, ProxyError, command, config_command
 from . import providers
-from .families import Family, family_of
-from .routes import Caller, Route, Routes
+from .families import FAMILIES, Family, family_of
+from .routes import Route, Routes
 
 FLASH = "deepseek-flash"
 _ALIASES = ("deepseek-v4-flash", "deepseek-v4-flash-vision-exp")  # DeepSeek itself still takes these for Flash.
@@ -22,7 +24,20 @@ RETIRED_NAMES = {
 OLD_NAMES = (*_ALIASES, *RETIRED_NAMES)
 # Cursor decorates names, as in deepseek-v4-pro-high and deepseek-flash-thinking.
 _KNOWN = "|".join(sorted((*providers.DEEPSEEK.models, *_ALIASES), key=len, reverse=True))
-_DECORATED = re.compile(rf"({_KNOWN})((?:-(?:thinking|fast|low|medium|high|xhigh|max))*)", re.IGNORECASE)
+_DECORATED = rf"(?i)({_KNOWN})((?:-(?:thinking|fast|low|medium|high|xhigh|max))*)"
+_CURSORS_OWN = r"(?i)gpt-\d|o\d\b|claude-|gemini-|grok-|composer-|cursor-|(auto|default|fast)$"
+
+Listed = Callable[[Route], Collection[str]]  # The names in a provider's own list, or none if that is not known.
+
+
+class Offer(NamedTuple):
+    """All that decides where a name goes."""
+
+    routes: Routes
+    model: str = ""  # The `model` setting, unless it is left to the main provider's row.
+    aliases: Mapping[str, str] = {}
+    passes_any_name: bool = False
+    removed: frozenset[str] = frozenset()  # The prefixes of providers that are no longer set up.
 
 
 class Choice(NamedTuple):
@@ -30,7 +45,25 @@ class Choice(NamedTuple):
 
     route: Route
     model: ModelName
-    is_stand_in: bool = False  # The client asked for a model that no provider has.
+
+
+class ModelParameter(NamedTuple):
+    id: str
+    display_name: str
+    values: dict[str, str]  # Each value, and its display name.
+
+
+class ModelInfo(NamedTuple):
+    """One entry of /v1/models. A limit is 0, and an ability is None, where it is not known."""
+
+    id: str
+    maker: str
+    parameters: tuple[ModelParameter, ...] | None = None
+    window: int = 0
+    max_output: int = 0
+    uses_tools: bool | None = None
+    thinks: bool | None = None
+    takes_images: bool | None = None
 
 
 def read_model_name(asked: str, aliases: Mapping[str, str]) -> ModelName:
@@ -58,82 +91,123 @@ def split_parameters(model: ModelName) -> tuple[ModelName, dict[str, str]]:
     return model.served_by(read_model_name(re.sub(r":[^:=]+=[^:]*", "", model.name), {})), parameters
 
 
-def choose(asked: ModelName, caller: Caller, routes: Routes, settings: Settings) -> Choice:
-    route, model = _routed(asked, routes)
-    is_served = route.name or model.is_alias or settings.allow_model_passthrough or _is_own(model.name, route)
-    if model.name and is_served:
-        return Choice(route, model)
-    route, default, _ = default_choice(routes, settings)
-    if route.refusal_for(caller) and settings.model == DECLARATIONS["model"].default:
-        # Someone who has only an added provider's key must still get Cursor's key check and summaries answered.
-        route = next((other for other in routes.values() if other.models and not other.refusal_for(caller)), route)
-        default = ModelName(route.models[0]) if route.name else default
-    return Choice(route, model.served_by(default), is_stand_in=bool(model.name))
+def _not_asked(route: Route) -> Collection[str]:
+    return ()
 
 
-def default_choice(routes: Routes, settings: Settings) -> Choice:
-    """The model for a request that names none of the providers'."""
-    try:
-        return Choice(*_routed(read_model_name(offered(routes, settings)[0], settings.model_aliases), routes))
-    except BadRequest as error:
-        raise SettingsError(error.message) from None
+def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked) -> Choice:
+    """Where a name goes, once its alias is resolved. The first rule that fits decides."""
+    main = offer.routes[""]
+    prefix, slash, rest = model.name.partition("/")
+    prefix = prefix.lower() if slash else ""
+    if route := _with_prefix(prefix, offer.routes):
+        if not (name := rest.strip() or next(iter(route.models), "")):
+            raise BadRequest("model", f"needs a model's name after {prefix}/.")
+        return _as_spelled(route, model._replace(name=name))
+    if model.name in main.models:
+        return Choice(main, model)
+    if prefix in offer.removed:
+        raise _unserved(model.name, offer)
+    if maker := _added_maker(model.name, offer.routes):
+        # A private chat must not leave for the cloud just because the user's own server is slow to list its models.
+        own = listed(main) if not main.provider.own_names else ()
+        is_mains = _is_among(model.name, own) or (main.is_own_server and not own)
+        return _as_spelled(main if is_mains else maker, model)
+    if offer.passes_any_name or _may_have(main, model, listed):
+        return _as_spelled(main, model)
+    raise _unserved(model.name, offer)
 
 
-def offered(routes: Routes, settings: Settings) -> list[str]:
+def named(setting: str, offer: Offer, listed: Listed = _not_asked) -> Choice:
+    """The model that a setting names. Like an alias, it is meant as it stands, even if Cursor has such a name too."""
+    return choose(read_model_name(setting, offer.aliases)._replace(is_alias=True), offer, listed)
+
+
+def default_name(offer: Offer, caller: Caller = Caller()) -> str:  # noqa: B008
+    """The model for a request without a name. Someone who has only an added provider's key gets that one's."""
+    usable = (route for route in offer.routes.values() if route.models and not route.refusal_for(caller))
+    route = next(usable, offer.routes[""])
+    return offer.model or route.label(route.models[0])
+
+
+def offered(offer: Offer, listed: Listed = _not_asked) -> list[str]:
     """The names that a user can enter in a client. The first is the default."""
-    chosen = () if routes[""].models and settings.model == DECLARATIONS["model"].default else (settings.model,)
-    listed = (route.label(name) for route in routes.values() for name in route.models or route.learned.served_models)
-    return list(dict.fromkeys((*chosen, *listed, *settings.model_aliases)))
+    models = (route.label(name) for route in offer.routes.values() for name in route.models or listed(route))
+    return list(dict.fromkeys((default_name(offer), *models, *offer.aliases)))
 
 
-def route_of(name: str, routes: Routes) -> Route:
-    """The route that an offered name begins with."""
-    return routes.get(name.partition("/")[0] if "/" in name else "", routes[""])
+def is_cursors_own(model: ModelName) -> bool:
+    return not model.is_alias and re.match(_CURSORS_OWN, model.name) is not None
+
+
+def names_a_model(setting: str | None) -> bool:
+    return (setting or "none").lower() not in ("none", "off", "false")
 
 
 def current_name(model: str, route: Route) -> str:
     """At DeepSeek, several old names mean today's Flash. At other providers they mean older models."""
-    return FLASH if model.lower() in OLD_NAMES and route.provider.has_deepseeks_form else model
+    return FLASH if model.lower() in OLD_NAMES and route.provider.has_deepseeks_names else model
 
 
 def can_see(model: str, family: Family, route: Route) -> bool:
-    return family.can_see(re.sub("(?i)v4-flash", "flash", model) if route.provider.has_deepseeks_form else model)
+    return family.can_see(re.sub("(?i)v4-flash", "flash", model) if route.provider.has_deepseeks_names else model)
 
 
-def _routed(model: ModelName, routes: Routes) -> tuple[Route, ModelName]:
-    prefix, slash, rest = model.name.partition("/")
-    if not (prefix and slash and prefix.lower() in routes):
-        route = _route_without_prefix(model.name, routes)
-        return route, _as_spelled(model, route)
-    route = routes[prefix.lower()]
-    if not (name := rest.strip() or next(iter(route.models), "")):
-        raise BadRequest("model", f"needs a model's name after {prefix}/.")
-    return route, _as_spelled(model._replace(name=name), route)
+def _with_prefix(prefix: str, routes: Routes) -> Route | None:
+    """A maker as the main provider answers to its own prefix too. At a gateway, that is part of a model's name."""
+    if not prefix or prefix in routes:
+        return routes[prefix] if prefix else None
+    provider = routes[""].provider
+    is_maker = provider.url and any(family.maker == provider.name for family in FAMILIES)
+    return routes[""] if is_maker and prefix == provider.name else None
 
 
-def _route_without_prefix(name: str, routes: Routes) -> Route:
-    """The one added provider that makes the model, unless the main provider may have a model of that name too."""
-    main, maker = routes[""], family_of(name).maker
-    makers = [route for route in routes.values() if route.name and route.provider.url and route.provider.name == maker]
-    if len(makers) != 1 or "/" in name or name in main.models:
-        return main
-    return makers[0] if name in makers[0].models or not _is_own(name, main) else main
+def _added_maker(name: str, routes: Routes) -> Route | None:
+    """The one added provider that makes the model."""
+    maker = family_of(name).maker
+    makers = [route for route in routes.values() if route.provider.url and route.provider.name == maker]
+    return makers[0] if len(makers) == 1 and makers[0].name and "/" not in name else None
 
 
-def _is_own(name: str, route: Route) -> bool:
-    return re.search(route.provider.own_names, name, re.IGNORECASE) is not None
+def _may_have(main: Route, model: ModelName, listed: Listed) -> bool:
+    """A maker gets its own names. Any other provider gets all but Cursor's, and refuses for itself."""
+    if pattern := main.provider.own_names:
+        return "/" not in model.name and re.search(pattern, model.name, re.IGNORECASE) is not None
+    return not is_cursors_own(model) or _is_among(model.name, listed(main))
 
 
-def _as_spelled(model: ModelName, route: Route) -> ModelName:
+def _is_among(name: str, listed: Collection[str]) -> bool:
+    """A tag such as Ollama's `:latest` does not count."""
+    return name.lower().partition(":")[0] in {one.lower().partition(":")[0] for one in listed}
+
+
+def _as_spelled(route: Route, model: ModelName) -> Choice:
     """Only DeepSeek's names lose Cursor's decorations, because elsewhere a tag or `-fast` may be part of the name."""
-    if not route.provider.has_deepseeks_form:  # Some providers refuse a name in another case.
-        return model._replace(name=next((own for own in route.models if own.lower() == model.name.lower()), model.name))
+    if not route.provider.has_deepseeks_names:  # Some providers refuse a name in another case.
+        spelled = next((own for own in route.models if own.lower() == model.name.lower()), model.name)
+        return Choice(route, model._replace(name=spelled))
     base = model.name.rpartition(":")[0]
-    if _DECORATED.fullmatch(base):
+    if re.fullmatch(_DECORATED, base):
         raise BadRequest(
             "model", f"ends in an unknown suffix. Use {base}:low, :high, :max or :nothink, and :plain if you wish."
         )
-    if decorated := _DECORATED.fullmatch(model.name):
+    if decorated := re.fullmatch(_DECORATED, model.name):
         efforts = filter(None, map(Thinking.from_word, decorated[2].lower().split("-")))
-        return model._replace(name=decorated[1].lower(), thinking=model.thinking.over(next(efforts, Thinking())))
-    return model
+        model = model._replace(name=decorated[1].lower(), thinking=model.thinking.over(next(efforts, Thinking())))
+    return Choice(route, model)
+
+
+def _unserved(name: str, offer: Offer) -> ProxyError:
+    working = [one for one in offered(offer) if one != name]
+    message = f"The proxy has no model named {name}, so it sent nothing. These names work: {', '.join(working)}."
+    prefix = name.partition("/")[0].lower()
+    if "/" in name and prefix in offer.removed:
+        message += f" The provider {prefix} has been removed. Add it again, or free its prefix for the main provider"
+        message += f" with {command(f'config unset {prefix}')}."
+    elif re.match(_CURSORS_OWN, name):
+        message += " For Cursor's own models, switch your API key off with Cmd/Ctrl+Shift+0."
+    # The command replaces all aliases, so it names the present ones too. A stranger's name must not become shell code.
+    safe_name = name if re.fullmatch(r"[\w./:-]+", name, re.ASCII) else "NAME"
+    aliases = ",".join(f"{alias}={model}" for alias, model in {**offer.aliases, safe_name: "MODEL"}.items())
+    message += f" To give this name to one of them, run {config_command('model_aliases', aliases)}."
+    return ProxyError(400, "model_not_found", message, fields={"param": "model"})

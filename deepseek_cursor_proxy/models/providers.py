@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ..system.jsontext import JsonObject, merged
+from ..system.jsontext import JsonObject
 from .families import EFFORT, HEX_ID, Efforts, Family
 
 _ON: JsonObject = {"thinking": {"type": "enabled"}, "reasoning_effort": EFFORT}
@@ -16,25 +16,22 @@ _EFFORT_NONE: JsonObject = {"reasoning_effort": "none"}
 _TEMPLATE_ON = _ONLY_EFFORT | {"chat_template_kwargs": {"thinking": True, "enable_thinking": True}}
 _TEMPLATE_OFF = _EFFORT_NONE | {"chat_template_kwargs": {"thinking": False, "enable_thinking": False}}
 _ENABLE_ON, _ENABLE_OFF = {"enable_thinking": True, **_ONLY_EFFORT}, {"enable_thinking": False}
-# A server of one's own may call a model anything. But Cursor checks a key and writes summaries under names like these.
-_ANY_NAME = r"^(?!gpt-\d|o\d\b|claude-|gemini-|grok-|composer-)"
 _NO_LOW = ("high", "high", "max")
 _GENEROUS = 65_536  # In tokens. It is enough for long thinking, and leaves most of any context to the chat.
 
 
-@dataclass(frozen=True)
-class Provider:
+class Provider(NamedTuple):
     """One host's form of the Chat Completions protocol."""
 
     name: str  # As the settings spell it.
     title: str  # As messages spell it.
     url: str = ""  # Its usual address. A server that users run themselves has none.
     address: str = ""  # A pattern for the end of its host and port.
-    thinking_on: JsonObject = field(default_factory=dict)
-    thinking_off: JsonObject = field(default_factory=dict)
+    thinking_on: JsonObject = {}
+    thinking_off: JsonObject = {}
     relays: str | None = None  # A pattern for the families that get their maker's own switch instead of those two.
     # Its own words for the efforts, or None if it takes none, by a pattern for the model's name.
-    efforts: Mapping[str, Efforts | None] = field(default_factory=dict)
+    efforts: Mapping[str, Efforts | None] = {}
     has_templates: bool = False  # It hands `chat_template_kwargs` to the model's chat template.
     takes_reasoning: bool = True
     reasoning_field: str = "reasoning_content"  # The field in which it takes reasoning back.
@@ -42,18 +39,21 @@ class Provider:
     needs_json_arguments: bool = False  # It refuses a chat in which a past call's arguments are not a JSON object.
     max_tokens: int = 0  # Sent if the client sends none, because this provider would stop after a few thousand.
     call_ids: str = HEX_ID  # A pattern for the call ids that it may make, beside the family's.
-    own_names: str = r"deepseek|/|^ep-"  # A pattern for the names that it gets. The `model` setting serves the others.
+    own_names: str = ""  # For a maker that serves only its own models: a pattern for their names.
     models: tuple[str, ...] = ()  # The names to offer, where they are known. The first is the default.
     plan_url: str | None = None  # A pattern for the addresses of its subscriptions, where its prices do not apply.
     plan_models: tuple[str, ...] = ()  # The names there, if they differ.
     keys_page: str = ""
     top_up_page: str = ""
     other_protocols: str = ""  # How Codex and Claude Code reach it directly.
-
-    @property
-    def has_deepseeks_form(self) -> bool:
-        """True also for an unknown address. Only `is DEEPSEEK` means DeepSeek's own API."""
-        return self.name == "deepseek"
+    is_own: bool = False  # Users run it themselves, and it may check no key.
+    has_known_ids: bool = False  # A recording or its code shows the form of its call ids, so any other is not its own.
+    checks_keys: bool = False  # It lists its models only for a key that works.
+    reports_balance: bool = False
+    has_files: bool = False  # It knows DeepSeek's ids of uploaded images.
+    hosted_tools: tuple[str, ...] = ()  # The types of the tools that it runs itself.
+    has_deepseeks_names: bool = False  # DeepSeek's old names mean today's Flash here, and not an older model.
+    takes_any_field: bool = False  # It ignores a field that it does not know.
 
 
 DEEPSEEK = Provider(
@@ -69,8 +69,16 @@ DEEPSEEK = Provider(
     top_up_page="https://platform.deepseek.com/top_up",
     other_protocols='For Codex, add a model provider with base_url = "https://api.deepseek.com" and wire_api ='
     ' "responses". For Claude Code, set ANTHROPIC_BASE_URL=https://api.deepseek.com/anthropic.',
+    has_known_ids=True,
+    checks_keys=True,
+    reports_balance=True,
+    has_files=True,
+    hosted_tools=("deepseek_web_search", "deepseek_read_url"),
+    has_deepseeks_names=True,
+    takes_any_field=True,
 )
-UNKNOWN = replace(DEEPSEEK, url="", address="", call_ids=HEX_ID)
+# An unknown address is most likely a gateway in front of DeepSeek.
+UNKNOWN = DEEPSEEK._replace(url="", address="", call_ids=HEX_ID, own_names="", has_known_ids=False)
 CURSOR = Provider("cursor", "Cursor", takes_reasoning=False)  # The Cursor backend's. No setting names it.
 
 PROVIDERS = (
@@ -125,7 +133,6 @@ PROVIDERS = (
         _ENABLE_OFF,
         relays="Qwen",
         needs_json_arguments=True,
-        own_names=r"deepseek|qwen|/|^ep-",
         models=("deepseek-v4-pro", "deepseek-v4.1-flash", "qwen3.8-max", "qwen3.8-flash"),
         plan_url="//(coding|token-plan)",
     ),
@@ -167,7 +174,7 @@ PROVIDERS = (
         r"moonshot\.(ai|cn)|kimi\.com",
         relays="",
         call_ids="",
-        own_names=r"kimi|^k\d",
+        own_names=r"kimi|moonshot|^k\d",
         models=("kimi-k3", "kimi-k3.1-pro", "kimi-k2.7-code"),
         plan_url="/coding",
         plan_models=("k3", "k3.1-pro", "kimi-for-coding"),
@@ -211,7 +218,7 @@ PROVIDERS = (
         efforts={"^qwen": ("low", "high", "max")},  # It has no `xhigh`.
         reasoning_field="reasoning",  # It drops `reasoning_content` without an error.
         needs_json_arguments=True,
-        own_names=_ANY_NAME,
+        is_own=True,
         call_ids=HEX_ID + "|call_[a-z0-9]{8}",
     ),
     Provider(
@@ -221,10 +228,10 @@ PROVIDERS = (
         thinking_off=_TEMPLATE_OFF,
         has_templates=True,
         reasoning_field="reasoning",
-        own_names=_ANY_NAME,
+        is_own=True,
         call_ids=HEX_ID + "|chatcmpl-tool-[0-9a-f]+",
     ),
-    Provider("sglang", "SGLang", thinking_on=_ON, thinking_off=_OFF, has_templates=True, own_names=_ANY_NAME),
+    Provider("sglang", "SGLang", thinking_on=_ON, thinking_off=_OFF, has_templates=True, is_own=True),
     Provider(
         "llamacpp",
         "llama.cpp",
@@ -232,11 +239,13 @@ PROVIDERS = (
         thinking_off=_TEMPLATE_OFF,
         has_templates=True,
         needs_json_arguments=True,
-        own_names=_ANY_NAME,
+        is_own=True,
         call_ids=HEX_ID + "|[A-Za-z0-9]{20,}",
     ),
 )
 NAMES = tuple(provider.name for provider in PROVIDERS)
+# How the API keys begin that people have in Cursor's field for other reasons, and whose they are.
+KEY_PREFIXES = {"sk-proj-": "OpenAI", "sk-ant-": "Anthropic", "sk-or-": "OpenRouter"}
 
 
 def by_name(name: str) -> Provider | None:
@@ -252,29 +261,3 @@ def by_address(url: str) -> Provider | None:
 def own_call_ids(provider: Provider, family: Family) -> str:
     """A pattern for the ids that this model may have made here."""
     return "|".join(filter(None, (family.call_ids, provider.call_ids)))
-
-
-def thinking_fields(provider: Provider, family: Family, model: str, effort: str | None) -> JsonObject:
-    """The fields that switch thinking on with one of our three efforts, or off if there is none."""
-    is_relayed = provider.relays is not None and re.match(provider.relays, family.name)
-    switches = family if is_relayed else provider
-    if effort is None:
-        return switches.thinking_off or {}
-    scales = (words for pattern, words in provider.efforts.items() if re.search(pattern, model, re.IGNORECASE))
-    words = family.efforts and next(scales, family.efforts)
-    fields = _filled(switches.thinking_on, words[("low", "high", "max").index(effort)] if words else "")
-    keeps_reasoning = provider.has_templates and family.template_fields
-    return merged(fields, {"chat_template_kwargs": family.template_fields}) if keeps_reasoning else fields
-
-
-def _filled(fields: JsonObject, effort: str) -> JsonObject:
-    """An object that held only the effort says `enabled` if there is none."""
-    filled: JsonObject = {}
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            filled[name] = _filled(value, effort) or {"enabled": True}
-        elif value is not EFFORT:
-            filled[name] = value
-        elif effort:
-            filled[name] = effort
-    return filled

@@ -1,84 +1,41 @@
-"""A route is one provider as the user has set it up, with its connections and what it has taught us."""
+"""A route is one provider as the user has set it up. Here is the one rule of which API key goes to which host."""
 
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from ..errors import ProxyError, SettingsError, config_command
-from ..settings.schema import ProviderSettings, Settings
-from ..system.connections import Pool
+from ..chat import Caller
+from ..errors import ProxyError, command, config_command
 from ..system.jsontext import utf8
-from . import providers
-from .providers import Provider
+from .providers import KEY_PREFIXES, Provider
 
 
-class Caller(NamedTuple):
-    """Whoever sent a request, as web/access.py has judged them."""
-
-    presented_key: str = ""  # What the client sent as its API key.
-    forwarded_key: str = ""  # The same, if it is to be sent to the main provider. It then owns the chat's reasoning.
-    is_local: bool = True
-    may_spend: bool = True  # They may use the API keys that the proxy holds, and so the added providers.
-    is_proven: bool = True  # False for one from outside whose API key has yet to work.
-    origin: str = ""  # The scheme and host by which they came from outside.
-
-
-class Lesson(NamedTuple):
-    """What refusals have said about one model. It is remembered once a mended request has been accepted."""
-
-    max_tokens: int | None = None
-    max_images: int | None = None
-    empty_reasoning: str = ""  # It becomes a space if "" is refused.
-
-
-class Balance(NamedTuple):
-    """What is left in an account."""
-
-    amounts: tuple[tuple[float, str], ...]  # Each with its currency.
-    is_usable: bool
-    read_at: float
-
-    def __str__(self) -> str:
-        return ", ".join(f"{amount:,.2f} {currency}" for amount, currency in self.amounts)
-
-
-@dataclass
-class Learned:
-    """The part of a route that changes. Each value is replaced whole, so any thread may read it."""
-
-    lessons: dict[str, Lesson] = field(default_factory=dict)  # By model.
-    refuses_retired_names: bool = False
-    served_models: tuple[str, ...] = ()
-    balance: Balance | None = None
-    asked_at: dict[str, float] = field(default_factory=dict)  # When each question was last put to the provider.
-
-
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """Two routes are equal if they are set up alike."""
 
     name: str  # The prefix of its models' names. The main provider has none.
     provider: Provider
-    setup: ProviderSettings
-    timeout: float = 300
-    learned: Learned = field(default_factory=Learned, compare=False, repr=False)
+    url: str = ""
+    held_key: str = ""
+    extra_headers: Mapping[str, str] = {}
+    extra_body: Mapping[str, Any] = {}
+    fallback_model: str = ""
+    subagent_model: str = ""
+    is_own_server: bool = False  # It may check no key, so it cannot vouch for a stranger.
+    # For each of its settings that holds another host's key: that host. settings/hosts.py remembers them.
+    strayed_keys: Mapping[str, str] = {}
 
-    @cached_property
-    def pool(self) -> Pool:
-        # The server's watcher ends a stalled request, with a better message. The socket's timeout only backs it up.
-        return Pool(self.url, self.timeout + 5)
-
-    @property
-    def url(self) -> str:
-        return self.setup.base_url or self.provider.url
+    def __repr__(self) -> str:
+        return f"Route({self.name!r} at {self.url})"  # The other fields hold secrets.
 
     @property
     def host(self) -> str:
-        return urlsplit(self.url).netloc.lower()
+        """A name and a port. The port is left out where it is the one of https."""
+        parts = urlsplit(self.url.lower())
+        is_plain = parts.scheme == "http" and parts.port is None
+        return f"{parts.netloc}:80" if is_plain else parts.netloc.removesuffix(":443")
 
     @property
     def title(self) -> str:
@@ -94,11 +51,6 @@ class Route:
         """Its models' names, as far as the table knows them."""
         return (self.is_subscription and self.provider.plan_models) or self.provider.models
 
-    @property
-    def refuses_retired_names(self) -> bool:
-        """An unknown address may still serve the names that DeepSeek has retired, so it has to refuse one first."""
-        return self.provider is providers.DEEPSEEK or self.learned.refuses_retired_names
-
     def label(self, model: str) -> str:
         """The model's name as a client enters it, and as the accounts show it."""
         return f"{self.name}/{model}" if self.name else model
@@ -106,66 +58,63 @@ class Route:
     def setting(self, name: str) -> str:
         return f"{self.name}.{name}" if self.name else name
 
+    def api_key_for(self, caller: Caller) -> str:
+        """The API key that this caller's requests carry to this host. It raises if they may not go there.
+
+        A client's key goes to the main provider alone, and a held one to the host that it is for. What the proxy asks
+        by itself has the default `Caller()`.
+        """
+        if refusal := self.refusal_for(caller):
+            raise refusal
+        return self.held_key or ("" if self.name else caller.forwarded_key)
+
     def refusal_for(self, caller: Caller) -> ProxyError | None:
-        """Why this caller cannot use this route, if they cannot."""
-        if (self.name or self.setup.held_key) and not caller.may_spend:
+        if (self.name or self.held_key) and not caller.may_spend:
             return ProxyError(
                 403,
                 "access_denied",
-                f"From outside, {self.title} needs the proxy's token or a key in access_token. Let the proxy hold your"
-                f" main API key with {config_command('api_key')}, and in its place enter the token that"
-                f" `deepseek-cursor-proxy status` shows. Or list your key with {config_command('access_token')}.",
+                f"{self.title} needs the proxy's token or a key in access_token. Let the proxy hold your main API key"
+                f" with {config_command('api_key')}, and in its place enter the token that {command('status')} shows."
+                f" Or list your key with {config_command('access_token')}.",
             )
-        if not (self.name or self.setup.held_key or caller.forwarded_key):
+        if not (self.name or self.held_key or caller.forwarded_key or self.is_own_server):
             return ProxyError(
                 403,
                 "missing_api_key",
                 f"You sent the proxy's token or another provider's key, but it holds no API key for {self.title}."
                 f" Give it one with {config_command('api_key')}, send that key, or choose another provider's model.",
             )
-        return None
+        problem = self.key_problem("" if self.name else caller.forwarded_key)
+        return ProxyError(403, "invalid_api_key", problem) if problem else None
 
-    def api_key_for(self, caller: Caller) -> str:
-        """A client's API key goes to the main provider alone, and a held one to its own provider alone."""
-        if refusal := self.refusal_for(caller):
-            raise refusal
-        return self.setup.held_key or ("" if self.name else caller.forwarded_key)
+    def key_problem(self, forwarded_key: str = "") -> str:
+        """Why the held key, or else this forwarded one, is not for this host. It is "" if it may be."""
+        for setting, host in self.strayed_keys.items():
+            return (
+                f"The key in {self.setting(setting)} is for {host}, so the proxy does not send it to {self.host}."
+                f" Enter that host's key with {config_command(self.setting(setting))}, or change"
+                f" {self.setting('base_url')} back."
+            )
+        api_key = self.held_key or forwarded_key
+        issuer = next((title for prefix, title in KEY_PREFIXES.items() if api_key.startswith(prefix)), "")
+        is_known = self.provider.url or self.provider.is_own  # An unknown address may be that issuer's, or lead there.
+        if not issuer or issuer == self.provider.title or not is_known:
+            return ""
+        problem = f"This API key is {issuer}'s, so the proxy does not send it to {self.title}."
+        if not self.held_key:
+            return f"{problem} Enter your {self.title} API key in your client (Cursor: the OpenAI API Key field)."
+        return (
+            f"{problem} Enter your {self.title} key with {config_command(self.setting('api_key'))}, or set"
+            f" {self.setting('base_url')} to the address that this key is for."
+        )
 
     def headers(self, api_key: str, chat_opening: str = "") -> dict[str, str]:
         headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {api_key}"} if api_key else {})}
         if name := self.provider.session_header:
             headers[name] = hashlib.sha256(utf8(f"session\0{api_key}\0{chat_opening}")).hexdigest()[:32]
-        replaced = {name.lower() for name in self.setup.extra_headers}
+        replaced = {name.lower() for name in self.extra_headers}
         kept = {name: value for name, value in headers.items() if name.lower() not in replaced}
-        return kept | dict(self.setup.extra_headers)
+        return kept | dict(self.extra_headers)
 
 
 Routes = Mapping[str, Route]  # By name, with the main provider first.
-
-
-def routes_of(settings: Settings, earlier: Routes | None = None) -> Routes:
-    """An `earlier` route that is still set up alike is kept, with its connections and lessons."""
-    routes = {"": Route("", _main_provider(settings), settings.main, settings.request_timeout)}
-    for name, setup in settings.added.items():
-        # At an unknown address it gets DeepSeek's form, but nothing else that is DeepSeek's.
-        other = replace(providers.UNKNOWN, title=name, models=(), keys_page="", top_up_page="")
-        known = providers.by_name(setup.provider or name) or providers.by_address(setup.base_url)
-        routes[name] = Route(name, known or other, setup, settings.request_timeout)
-    return {name: earlier[name] if earlier and earlier.get(name) == route else route for name, route in routes.items()}
-
-
-def _main_provider(settings: Settings) -> Provider:
-    if settings.backend == "cursor":
-        return providers.CURSOR
-    at_address = providers.by_address(settings.base_url)
-    if not settings.provider:
-        return at_address or providers.UNKNOWN
-    named = providers.by_name(settings.provider)
-    if not named:
-        raise SettingsError(f"`provider` must be one of {', '.join(providers.NAMES)}, not {settings.provider[:60]!r}.")
-    if at_address is providers.DEEPSEEK and named is not at_address:  # That provider's API key would go to DeepSeek.
-        raise SettingsError(
-            f"`provider` is {named.name}, but `base_url` is still DeepSeek's. Set it to {named.title}'s address"
-            f"{named.url and ', such as '}{named.url}."
-        )
-    return named

@@ -49,6 +49,7 @@ class Position(NamedTuple):
     thread: bytes  # The typed words and the turns since the last turn with a random id, or else since the start.
     round: bytes  # The same, but since the last user message if that is later.
     tails: tuple[bytes, ...]  # What its thread would be if the chat began at each of the last few user messages.
+    follows_image: bool = False  # There is one between the turn before and this one.
 
 
 class Located(NamedTuple):
@@ -70,10 +71,12 @@ def locate(messages: Sequence[Message], scope: bytes, model_settings: str) -> Lo
     everything = sha256(scope + b"place")
     place = everything.digest()
     tails: tuple[bytes, ...] = ()
+    has_image = False
     earlier_turns, thread, round = scope + utf8(model_settings), scope + b"thread", scope + b"round"
     for index, message in enumerate(messages):
         if message.role == "assistant":
-            positions[index] = position = Position(scope, earlier_turns + place, place, thread, round, tails)
+            positions[index] = position = Position(scope, earlier_turns + place, place, thread, round, tails, has_image)
+            has_image = False
             text = comparable_text(message.text)
             identity, random_id = _identity(text, message.calls)
             exacts[index] = earlier_turns = _hash(b"exact", position.history, identity)
@@ -91,7 +94,7 @@ def locate(messages: Sequence[Message], scope: bytes, model_settings: str) -> Lo
                 thread, round = _hash(b"words", thread, words), _hash(b"round", scope, words)
                 tails = tuple([_hash(b"words", tail, words) for tail in (*tails[1 - _TAILS :], scope + b"thread")])
             if message.parts:
-                text += _images(message)
+                text, has_image = text + _images(message), True
         everything.update(utf8(f"{message.role}{len(text)}:{text}"))
         place = everything.digest()
         steps.append(place[:STEP_SIZE])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..chat import Call, Memo, Message
 from ..clients import custom_tools
 from ..clients.mirror import comparable_text, without_mirror
+from ..errors import ProxyError
 from ..system.jsontext import parse_object
 from . import fingerprints
 from .fingerprints import Located, Position, meaning
@@ -62,6 +63,16 @@ class Turn(NamedTuple):
     rung: Rung | None = None
     is_foreign: bool = False  # Its ids say that another model made it, so it may only repeat a discarded reply.
     dispute: frozenset[object] = frozenset()  # The payloads that fit it. A lower rung may choose among these.
+
+
+class Restoration(NamedTuple):
+    """A request's messages with their reasoning, and what the accounts want to know about that."""
+
+    messages: tuple[Message, ...]
+    turns: Sequence[Turn] = ()
+    located: Located | None = None  # It is None if the provider takes no reasoning.
+    missing: int = 0  # Turns with calls whose reasoning is lost.
+    refusal: ProxyError | None = None  # It is set if the request must not be sent.
 
 
 def begins(turn: Message, reply: StoredReply) -> bool:
@@ -184,6 +195,9 @@ def _is_evidence(turn: Turn, rung: Rung, reply: StoredReply) -> bool:
     if turn.is_foreign:  # A gateway may have given our reply its ids, but then it has kept their random ends.
         ends = [call.id[-_RANDOM_END:] for call in stored.calls]
         return all(call.id[-_RANDOM_END:] in ends for call in sent.calls)
+    # The typed words say nothing of the image beside them, and an empty turn says nothing at all.
+    if turn.positions[0].follows_image and rung is not PLACE and not (sent.calls or comparable_text(sent.text)):
+        return False
     # An empty turn, or a bare tool name under another id, is the beginning of too many finished replies.
     return (
         rung.fits is None
@@ -234,7 +248,7 @@ def restored(turns: list[Turn]) -> list[Turn]:
 
 def _restored(sent: Message, stored: Message, fillers: Container[str]) -> Message:
     reasoning = sent.reasoning
-    if not reasoning or reasoning in fillers or _is_blank_or_respaced(reasoning, stored.reasoning or ""):
+    if not reasoning or reasoning in fillers or _is_copy(reasoning, stored):
         reasoning = stored.reasoning
     text, calls = sent.text, sent.calls
     # The model continues a prefix from its last character, so that stays exactly as the client wrote it.
@@ -249,8 +263,12 @@ def _restored(sent: Message, stored: Message, fillers: Container[str]) -> Messag
     return sent._replace(reasoning=reasoning, text=text, calls=calls, is_restored=is_restored, memo=stored.memo)
 
 
-def _is_blank_or_respaced(own: str, stored: str) -> bool:
-    return own == stored or without_spaces(own) in ("", without_spaces(stored))
+def _is_copy(own: str, stored: Message) -> bool:
+    """Whether a client's reasoning is blank, or is what we sent it. That may begin with an earlier attempt's."""
+    if own == stored.reasoning:
+        return True
+    own, original = without_spaces(own), without_spaces(stored.reasoning or "")
+    return own in ("", original) or (stored.memo.follows_other_reasoning and own.endswith(original))
 
 
 def without_spaces(text: str) -> str:

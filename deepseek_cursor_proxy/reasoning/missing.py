@@ -5,36 +5,37 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
-from ..chat import Call, Message, Plan, last_user_message
+from ..chat import Call, Message, Note, last_user_message
 from ..clients.history import STRAY_RESULT
-from ..errors import ProxyError, config_command
+from ..errors import ProxyError, counted
 from ..models.families import FAMILIES
+from ..models.plan import Plan
 from ..models.providers import own_call_ids
 from ..system.jsontext import utf8
 from .fingerprints import typed_words, without_random_part
 from .ladder import Turn
 
 RECOVER_COMMAND = "[recover]"
+PLACEHOLDER_START = "[REASONING MISSING "
 
-_MADE_WITHOUT_THINKING = re.compile(r"call_[0-9]+_ET_")
+_MADE_WITHOUT_THINKING = r"call_[0-9]+_ET_"
 _CURSORS_ID = r".{20,}\n.{20,}"  # Cursor joins two ids of its own models with a line break.
-_ANY_MAKERS_ID = re.compile("|".join({_CURSORS_ID, *(family.call_ids for family in FAMILIES if family.call_ids)}))
+_ANY_MAKERS_ID = "|".join({_CURSORS_ID, *(family.call_ids for family in FAMILIES if family.call_ids)})
 
 # Chinese keyboards give wide brackets. `opencode run` puts quotes around the message, and @ attaches a file.
 _COMMAND = r"[\[【\uff3b] ?recover ?[\]】\uff3d]"
 _QUOTES = "\"'`\u201c\u201d\u2018\u2019"
-_COMMAND_FIRST = re.compile(rf"[{_QUOTES}]*(@\S+\s+)*[{_QUOTES}]*{_COMMAND}", re.IGNORECASE)
-_COMMAND_LAST = re.compile(rf"(?<![A-Za-z0-9_\])]){_COMMAND}[{_QUOTES}.。!]*\Z", re.IGNORECASE)
-_PLACEHOLDER = re.compile(r"\[REASONING MISSING [0-9a-f]{16}\]\s*")
+_COMMAND_FIRST = rf"(?i)[{_QUOTES}]*(@\S+\s+)*[{_QUOTES}]*{_COMMAND}"
+_COMMAND_LAST = rf"(?i)(?<![A-Za-z0-9_\])]){_COMMAND}[{_QUOTES}.。!]*\Z"
 
 
 class Verdict(NamedTuple):
     """What is decided about the turns that have no reasoning, neither stored nor from the client."""
 
-    turns: Sequence[Turn]  # As they are sent.
-    notes: tuple[str, ...]
-    is_recovered: bool  # The user has just let the lost ones go.
-    refusal: ProxyError | None
+    turns: Sequence[Turn] = ()  # As they are sent.
+    lost: int = 0
+    is_recovered: bool = False  # The user has just let the lost ones go.
+    refusal: ProxyError | None = None
 
 
 def with_foreign_marked(turns: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
@@ -44,12 +45,37 @@ def with_foreign_marked(turns: Sequence[Turn], messages: Sequence[Message], plan
     def is_foreign(call: Call) -> bool:
         id = without_random_part(call.id)
         # Clients number calls too, as in `tool_1`. A maker's counted id has the tool's name in it.
-        return bool(_ANY_MAKERS_ID.fullmatch(id) and not own_id.fullmatch(id) and (call.name in id or len(id) >= 20))
+        return bool(
+            re.fullmatch(_ANY_MAKERS_ID, id) and not own_id.fullmatch(id) and (call.name in id or len(id) >= 20)
+        )
 
     def is_by_another(turn: Turn) -> bool:
         return turn.at < round_start and bool(turn.message.calls) and all(map(is_foreign, turn.message.calls))
 
     return [turn._replace(is_foreign=True) if not turn.reply and is_by_another(turn) else turn for turn in turns]
+
+
+def with_unknown_ids_marked(unmatched: Sequence[Turn], plan: Plan) -> Sequence[Turn]:
+    """Cursor returns ids unchanged. So one that this model cannot have made is another's, wherever it stands.
+
+    This comes after the ladder, because Cursor makes an id up when Stop cuts a call short, and that turn is ours.
+    """
+    if not (plan.request.profile.runs_errands and plan.route.provider.has_known_ids):
+        return unmatched
+    own_id = _own_id(plan)
+
+    def is_by_another(turn: Turn) -> bool:
+        ids = [without_random_part(call.id) for call in turn.message.calls]
+        return bool(ids) and not turn.dispute and not any(map(own_id.fullmatch, ids))
+
+    return [turn._replace(is_foreign=True) if is_by_another(turn) else turn for turn in unmatched]
+
+
+def tell_of_foreign(turns: Sequence[Turn], bare: Sequence[Turn], plan: Plan, tell: Note) -> None:
+    """It is said once: until a turn of ours follows the last of them."""
+    last_foreign = max((turn.at for turn in bare if turn.is_foreign), default=-1)
+    if plan.thinking.enabled and last_foreign > max((turn.at for turn in turns if turn.reply), default=-1):
+        tell(f"Another model made earlier steps of this chat, so {plan.label} goes on without their reasoning.")
 
 
 def needing_reasoning(turns: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
@@ -62,7 +88,7 @@ def needing_reasoning(turns: Sequence[Turn], messages: Sequence[Message], plan: 
         ids = [without_random_part(call.id) for call in turn.calls]
         # Agents make up calls of their own, and say with an explicit "" that no model thought about them.
         is_agents_own = turn.reasoning is not None and not any(map(own_id.fullmatch, ids))
-        return bool(ids) and not is_agents_own and not any(map(_MADE_WITHOUT_THINKING.match, ids))
+        return bool(ids) and not is_agents_own and not any(re.match(_MADE_WITHOUT_THINKING, id) for id in ids)
 
     return [
         turn for turn in turns if turn.at > read_after and not turn.is_foreign and may_have_had_reasoning(turn.message)
@@ -74,24 +100,24 @@ def _own_id(plan: Plan) -> re.Pattern[str]:
 
 
 def decide(
-    bare: Sequence[Turn], lost: Sequence[Turn], messages: Sequence[Message], plan: Plan, strategy: str
+    bare: Sequence[Turn], lost: Sequence[Turn], messages: Sequence[Message], plan: Plan, strategy: str, note: Note
 ) -> Verdict:
     """`bare` holds the turns without reasoning, and `lost` those among them that should have some."""
     reasonings: dict[int, str | None] = dict.fromkeys((turn.at for turn in bare), "" if plan.thinking.enabled else None)
-    foreign = sum(turn.is_foreign for turn in bare) if plan.thinking.enabled else 0
-    notes = [f"{foreign} turn(s) of another model were sent without reasoning"] if foreign else []
-    is_recovered, error = bool(lost) and _asks_to_recover(messages), None
+    is_recovered, how_many = bool(lost) and _asks_to_recover(messages), counted(len(lost), "turn")
     if is_recovered:
-        notes.append(f"{RECOVER_COMMAND}: {len(lost)} turn(s) go on without reasoning")
+        note(f"{RECOVER_COMMAND}: the chat goes on without the reasoning of {how_many}")
     elif lost and strategy == "placeholder":
         reasonings |= zip((turn.at for turn in lost), _placeholders(lost), strict=True)
-        notes.append(f"{len(lost)} turn(s) were sent with a placeholder for reasoning")
+        note(f"{how_many} went up with a placeholder for reasoning")
     elif lost and (strategy == "recover" or not plan.family.insists_on):
-        notes.append(f"recovered: {len(lost)} turn(s) were sent without reasoning")
+        note(f"recovered: {how_many} went up without reasoning")
     elif lost:
-        notes, error = [], _refusal(lost)
+        return Verdict(lost=len(lost), refusal=_refusal(lost))
+    if plan.thinking.enabled and (foreign := sum(turn.is_foreign for turn in bare)):
+        note(f"{counted(foreign, 'turn')} of another model went up without reasoning")
     turns = [turn._replace(message=turn.message._replace(reasoning=reasonings[turn.at])) for turn in bare]
-    return Verdict(turns, tuple(notes), is_recovered, error)
+    return Verdict(turns, len(lost), is_recovered)
 
 
 def _asks_to_recover(messages: Sequence[Message]) -> bool:
@@ -101,7 +127,7 @@ def _asks_to_recover(messages: Sequence[Message]) -> bool:
         for message in messages
         if message.role == "user" and not message.text.startswith(STRAY_RESULT)  # That is a tool's text.
     )
-    return any(_COMMAND_FIRST.match(words) or _COMMAND_LAST.search(words[-40:]) for words in typed)
+    return any(re.match(_COMMAND_FIRST, words) or re.search(_COMMAND_LAST, words[-40:]) for words in typed)
 
 
 def _placeholders(turns: Sequence[Turn]) -> list[str]:
@@ -109,25 +135,22 @@ def _placeholders(turns: Sequence[Turn]) -> list[str]:
     digest, digests = "", []
     for turn in turns:
         digest = sha256(utf8(digest + turn.message.calls[0].id)).hexdigest()[:16]
-        digests.append(f"[REASONING MISSING {digest}]")
+        digests.append(f"{PLACEHOLDER_START}{digest}]")
     return digests
 
 
 def without_placeholders(reasoning: str) -> str:
     """The model's echo of a placeholder must not be stored as something that it thought."""
-    return _PLACEHOLDER.sub("", reasoning)
+    return re.sub(rf"{re.escape(PLACEHOLDER_START)}[0-9a-f]{{16}}\]\s*", "", reasoning)
 
 
 def _refusal(lost: Sequence[Turn]) -> ProxyError:
     return ProxyError(
         409,
         "missing_reasoning_content",
-        f"The proxy does not have the reasoning_content of {len(lost)} earlier tool-call turn(s) in this chat, so it"
-        f" sent nothing to the model. To go on without that reasoning, begin your next message with {RECOVER_COMMAND}"
-        " or start a new chat. If you have changed the API key in your client: reasoning belongs to that key,"
-        " so use the earlier key for this chat. Other causes: the turns were not made through this proxy, they have"
-        " expired, the store was cleared, or the client has changed them. To always go on, run"
-        f" {config_command('missing_reasoning_strategy', 'recover')}.",
+        f"Begin your next message with {RECOVER_COMMAND} to go on, or start a new chat. The proxy does not have the"
+        f" reasoning_content of {counted(len(lost), 'earlier turn')}, so it sent nothing. If you have changed the API"
+        " key in your client, the earlier key still has it.",
         fields={
             "type": "missing_reasoning_content",
             "missing_reasoning_messages": len(lost),

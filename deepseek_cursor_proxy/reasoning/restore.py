@@ -3,33 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
 
-from ..chat import Call, Message, Plan, Reply
+from ..chat import Call, Caller, Message, Note, Reply, ignore
 from ..clients import custom_tools
 from ..errors import ProxyError
-from ..models.routes import Caller
+from ..models.plan import Plan
 from ..settings.schema import Settings
 from ..store import StoreUnavailable
 from . import fingerprints, format_1, ladder, missing, pieces
 from .fingerprints import Located, Position
-from .ladder import StoredReply, Turn
+from .ladder import EXACT, Restoration, StoredReply, Turn
 from .stored import Notebook, Record, ReplyStore
 
 _NO_KEY = " "  # Owns the chats of a proxy that holds only added providers' keys. No client can present it.
 
-InProgress = dict[Reply, tuple[Plan, Position]]  # The replies that are still being received.
-
-
-class Restoration(NamedTuple):
-    """A request's messages with their reasoning, and what the accounts want to know about that."""
-
-    messages: tuple[Message, ...]
-    turns: Sequence[Turn] = ()
-    located: Located | None = None  # It is None if the provider takes no reasoning.
-    missing: int = 0  # Turns with calls whose reasoning is lost.
-    notes: tuple[str, ...] = ()
-    refusal: ProxyError | None = None  # It is set if the request must not be sent.
+Latest = Callable[[], Reply | None]  # Gives a request's reply, once one of its attempts has begun to answer.
+InProgress = dict[Latest, tuple[Plan, Position]]  # The requests that are still being answered.
 
 
 class Restorer:
@@ -43,40 +32,45 @@ class Restorer:
         self._holds_keys = bool(settings.held_key or settings.added)
         self._held_scope = fingerprints.scope_of(settings.held_key or _NO_KEY)
 
-    def restore(self, plan: Plan) -> Restoration:
+    def restore(self, plan: Plan, note: Note = ignore, tell: Note = ignore) -> Restoration:
         if not plan.route.provider.takes_reasoning:
             return Restoration(plan.messages)
         try:
-            return self._restore(plan)
+            return self._restore(plan, note, tell)
         except StoreUnavailable as error:  # This is no miss: the reasoning is probably still there.
             message = f"The proxy cannot read its store ({error}), so it sent nothing. Send the message again."
             return Restoration(plan.messages, refusal=ProxyError(503, "store_unavailable", message))
 
-    def _restore(self, plan: Plan) -> Restoration:
+    def _restore(self, plan: Plan, note: Note, tell: Note) -> Restoration:
         # 1. Find each turn's stored reply.
         messages: Sequence[Message] = plan.messages
         located, turns = self._find(plan, messages)
 
         # 2. Undo what the client has merged or split. Turns that have come apart are sought anew.
-        if len(divided := pieces.separated(messages, turns, self._store.find)) > len(messages):
+        is_as_made = all(turn.rung is EXACT for turn in turns)
+        if not is_as_made and len(divided := pieces.separated(messages, turns, self._store.find)) > len(messages):
             messages, (located, turns) = divided, self._find(plan, divided)
         self._store.note_use([turn.reply for turn in turns if turn.reply], _to_remember(turns))
-        turns = pieces.joined(messages, turns)
+        if not is_as_made:
+            turns = pieces.joined(messages, turns)
 
         # 3. Give the matched turns their reasoning, and decide about those that are left without any.
-        turns = ladder.restored(turns)
-        bare = [turn for turn in turns if not turn.reply and not (turn.message.reasoning or "").strip()]
-        lost = (
-            self._not_let_go(missing.needing_reasoning(bare, messages, plan)) if bare and plan.thinking.enabled else []
-        )
-        verdict = missing.decide(bare, lost, messages, plan, self._strategy)
-        if verdict.is_recovered:  # The marks have fingerprints of their own, so they hide no reasoning that turns up.
-            self._store.save(Record(Message("assistant"), [_marks(turn)[0] for turn in lost]))
+        turns, verdict = ladder.restored(turns), missing.Verdict()
+        if bare := [turn for turn in turns if not turn.reply and not (turn.message.reasoning or "").strip()]:
+            verdict = self._judge(missing.with_unknown_ids_marked(bare, plan), messages, plan, note)
+            missing.tell_of_foreign(turns, verdict.turns, plan, tell)
 
         # 4. Put the turns back among the other messages. A piece that was joined to its turn is left out.
         final = {turn.at: turn.message for turn in (*turns, *verdict.turns)}
         kept = [final.get(at, one) for at, one in enumerate(messages) if at in final or one.role != "assistant"]
-        return Restoration(tuple(kept), turns, located, len(lost), verdict.notes, verdict.refusal)
+        return Restoration(tuple(kept), turns, located, verdict.lost, verdict.refusal)
+
+    def _judge(self, bare: Sequence[Turn], messages: Sequence[Message], plan: Plan, note: Note) -> missing.Verdict:
+        lost = self._not_let_go(missing.needing_reasoning(bare, messages, plan)) if plan.thinking.enabled else []
+        verdict = missing.decide(bare, lost, messages, plan, self._strategy, note)
+        if verdict.is_recovered:  # The marks have fingerprints of their own, so they hide no reasoning that turns up.
+            self._store.save(Record(Message("assistant"), [_marks(turn)[0] for turn in lost]))
+        return verdict
 
     def _find(self, plan: Plan, messages: Sequence[Message]) -> tuple[Located, list[Turn]]:
         caller, model_settings = plan.request.caller, f"{plan.model}\0{plan.thinking.effort or 'off'}"
@@ -103,8 +97,8 @@ class Restorer:
         """Call this before querying: a reply that is saved in between is then in the result, the store, or both."""
         return [
             _record(reply, plan, position)
-            for reply, (plan, position) in self._in_progress.copy().items()
-            if reply.has_started and position.scope in scopes
+            for latest, (plan, position) in self._in_progress.copy().items()
+            if (reply := latest()) and position.scope in scopes
         ]
 
     def _not_let_go(self, turns: Sequence[Turn]) -> list[Turn]:
@@ -120,20 +114,20 @@ class Restorer:
         return lost
 
     @contextmanager
-    def saving(self, plan: Plan, restoration: Restoration, reply: Reply) -> Iterator[Callable[[], None]]:
+    def saving(self, plan: Plan, restoration: Restoration, latest: Latest) -> Iterator[Callable[[], None]]:
         """Gives a function that stores the reply as far as it has come. Only its first call does anything."""
 
         def save() -> None:
-            if reply in self._in_progress and reply.has_started:  # A reply with nothing in it is not stored.
-                self._store.save(_record(reply, *self._in_progress[reply]))
-            self._in_progress.pop(reply, None)
+            if latest in self._in_progress and (reply := latest()):  # A reply with nothing in it is not stored.
+                self._store.save(_record(reply, *self._in_progress[latest]))
+            self._in_progress.pop(latest, None)
 
         if restoration.located:
-            self._in_progress[reply] = (plan, restoration.located.reply)
+            self._in_progress[latest] = (plan, restoration.located.reply)
         try:
             yield save
         finally:
-            self._in_progress.pop(reply, None)
+            self._in_progress.pop(latest, None)
 
     def notebook(self, caller: Caller) -> Notebook:
         return Notebook(self._store, self._scope(caller), partial(self._scopes, caller))
@@ -161,7 +155,9 @@ def stored_turn(reply: Reply, plan: Plan) -> Message:
         return call
 
     turn = reply.turn()
-    reasoning = missing.without_placeholders(turn.reasoning or "")
+    reasoning = turn.reasoning or ""
+    if missing.PLACEHOLDER_START in reasoning:
+        reasoning = missing.without_placeholders(reasoning)
     return turn._replace(reasoning=reasoning, calls=tuple(map(as_it_will_return, turn.calls)))
 
 

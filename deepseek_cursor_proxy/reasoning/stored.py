@@ -6,10 +6,9 @@ import time
 from binascii import crc32
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..chat import NO_MEMO, Call, Memo, Message
 from ..store import Database, StoreUnavailable
@@ -27,14 +26,16 @@ _BATCH = 500  # Older builds of SQLite allow 999 parameters in a statement.
 _SEPARATOR = b"\xff"  # UTF-8 never has this byte. A row begins with it, while a row of format 1 is JSON.
 
 
-@dataclass(frozen=True)
 class Record:
     """A reply to be written. Calling it with a connection writes it, so the database can keep it for later."""
 
-    turn: Message
-    fingerprints: Sequence[bytes]
-    is_interrupted: bool = False
-    replaces: bytes = b""  # An exact fingerprint, which passes from an earlier reply to this one.
+    def __init__(
+        self, turn: Message, fingerprints: Sequence[bytes], is_interrupted: bool = False, replaces: bytes = b""
+    ) -> None:
+        self.turn = turn
+        self.fingerprints = fingerprints
+        self.is_interrupted = is_interrupted
+        self.replaces = replaces  # A fingerprint that passes from an earlier reply to this one.
 
     def __call__(self, connection: sqlite3.Connection) -> None:
         id = connection.execute(
@@ -167,8 +168,7 @@ class ReplyStore:
         return connection.execute(least_used, (2**62, min(excess, _BATCH))).fetchall() if excess > 0 else []
 
 
-@dataclass(frozen=True)
-class Notebook:
+class Notebook(NamedTuple):
     """Texts under names, such as descriptions of images. They have the same owner and expiry as replies."""
 
     store: ReplyStore
@@ -178,16 +178,17 @@ class Notebook:
     def read(self, names: Sequence[str]) -> dict[str, str]:
         """The oldest text under each name that has one. A store that cannot be read has none."""
         with suppress(StoreUnavailable):
-            wanted = {of_note(scope, name): name for scope in self.all_scopes() for name in names}
+            wanted = {of_note(scope, name): name for scope in reversed(self.all_scopes()) for name in names}
             found = self.store.find(list(wanted))
-            notes = {wanted[fingerprint]: replies[0] for fingerprint, replies in found.items() if replies}
+            notes = {name: found[one][0] for one, name in wanted.items() if found.get(one)}  # The present owner's win.
             own = {of_note(self.scope, name): note for name, note in notes.items()}
             self.store.note_use(notes.values(), {one: note for one, note in own.items() if one not in found})
             return {name: note.turn.text for name, note in notes.items()}
         return {}
 
-    def write(self, names: Sequence[str], text: str) -> None:
-        self.store.save(Record(Message("assistant", text), [of_note(self.scope, name) for name in names]))
+    def write(self, name: str, text: str, replaces: bool = False) -> None:
+        fingerprint = of_note(self.scope, name)
+        self.store.save(Record(Message("assistant", text), [fingerprint], replaces=fingerprint if replaces else b""))
 
 
 _IDS = "SELECT key, reply FROM reply_keys WHERE key IN ({}) ORDER BY key, reply"
@@ -205,8 +206,10 @@ def _encoded(turn: Message) -> bytes:
 
 
 def _memo_of(column: bytes) -> Memo:
-    memo = Memo(**parse(column.decode()))
-    return memo._replace(images=tuple((name, text) for name, text in memo.images))
+    """Format 3 also kept descriptions here. Each is in the notebook too, under its image's bytes."""
+    fields = parse(column.decode())
+    fields.pop("images", None)
+    return Memo(**fields | {"marks": tuple(fields.get("marks", ()))})
 
 
 def _decoded(row: bytes) -> Message:

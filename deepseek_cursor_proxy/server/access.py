@@ -9,8 +9,9 @@ from email.message import Message as Headers
 from ipaddress import ip_address
 from pathlib import Path
 
+from ..chat import Caller
 from ..errors import ProxyError, SetupError, config_command
-from ..models.routes import Caller, routes_of
+from ..settings.routes import routes_of
 from ..settings.schema import Settings
 from ..system.files import beside, create_private
 from ..system.jsontext import utf8
@@ -70,7 +71,7 @@ class Gate:
         self._holds_any_key = bool(settings.held_key or settings.added)
         self._allowed = [_digest(token) for token in settings.access_token]
         main, *added = routes_of(settings).values()
-        self._foreign = [_digest(key) for route in added if (key := route.setup.held_key) and route.host != main.host]
+        self._foreign = [_digest(key) for route in added if (key := route.held_key) and route.host != main.host]
         self.uses_token = self._holds_any_key and not self._allowed
         self._claim_file = beside(settings.reasoning_content_path, "owner")
         self._token_file = beside(settings.reasoning_content_path, "token")

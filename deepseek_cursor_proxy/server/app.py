@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from ..backends import Backend, backend_class
 from ..reasoning import original
 from ..reasoning.restore import InProgress, Restorer
 from ..reasoning.stored import ReplyStore
+from ..settings import hosts
+from ..settings.routes import offer_of
 from ..settings.schema import Settings
 from ..store import Database, StoreUnavailable
 from ..system.files import beside
@@ -18,7 +19,8 @@ from ..usage.activity import Activity
 from ..usage.ledger import Ledger
 from .access import Gate
 from .handler import Handler
-from .listener import Server, Service
+from .listener import Server
+from .service import Service
 from .tunnels import Target
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,8 @@ class Proxy:
             self._ledger = Ledger(self.database, limits.clock)
             self._activity = Activity(self._ledger, beside(store, f"cursor-{settings.port}"))
             self._in_progress: InProgress = {}
-            service = self._service(settings, Gate(settings), lambda: backend_class(settings)(settings, limits))
+            self._limits = limits
+            service = self._service(settings, None)
             self._backend = service.backend
             parts.callback(lambda: self._backend.close())
             self.server = Server(service, Handler, limits)
@@ -51,8 +54,7 @@ class Proxy:
 
     def apply(self, settings: Settings) -> None:
         """Serve new requests with these settings, or raise a SetupError and change nothing."""
-        gate = Gate(settings, self.service.gate)
-        self.server.service = self._service(settings, gate, lambda: self._backend.with_settings(settings))
+        self.server.service = self._service(settings, self.service)
         self._backend = self.service.backend
 
     def open_tunnel(self, announce: Callable[[str, bool], None]) -> None:
@@ -70,13 +72,15 @@ class Proxy:
             self._tidier.join()
             self._tidy()
 
-    def _service(self, settings: Settings, gate: Gate, make_backend: Callable[[], Backend]) -> Service:
+    def _service(self, settings: Settings, earlier: Service | None) -> Service:
         """The backend comes last, because only it has something to undo if another part refuses the settings."""
         accountant = Accountant(settings, self._ledger, self._activity)
+        gate = Gate(settings, earlier.gate if earlier else None)
         gate.token()
-        backend, restorer = make_backend(), Restorer(self._replies(settings), settings, self._in_progress)
+        hosts.note(settings, offer_of(settings).routes.values())
+        restorer = Restorer(self._replies(settings), settings, self._in_progress)
         restorer.note_held_key()
-        return Service(settings, backend, restorer, accountant, gate)
+        return Service(settings, self._limits, restorer, accountant, gate, earlier)
 
     def _replies(self, settings: Settings) -> ReplyStore:
         return ReplyStore(self.database, settings.reasoning_cache_max_age_seconds, settings.reasoning_cache_max_rows)

@@ -96,6 +96,10 @@ class ClientConnection:
         """The head goes out with the first event or heartbeat. Until then an error can have its own status."""
         self._has_stream, self._unsent_head, self._is_chunked = True, head, is_chunked
 
+    @property
+    def has_begun_stream(self) -> bool:
+        return self._has_stream and not self._unsent_head
+
     def send_events(self, events: bytes) -> None:
         with self._lock:
             self._write(events)

@@ -10,14 +10,14 @@ from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ..chat import Profile
+from ..chat import Caller, Profile
 from ..clients import profiles
 from ..clients.replies import error_json, model_json
-from ..errors import ClientLeft, ProxyError, as_proxy_error, redact
-from ..models.routes import Caller
-from ..pipeline import Incoming
+from ..errors import ClientLeft, ProxyError
+from ..pipeline import Incoming, as_proxy_error
 from ..system.cancellation import Cancellation
 from ..system.jsontext import utf8
+from ..system.terminal import redact
 from . import access, framing
 from .connection import JSON, response_head
 from .listener import Server
@@ -149,7 +149,7 @@ class Handler(BaseHTTPRequestHandler):
         if not endpoint.methods:
             here = f"The Base URL is {self._own_url()}/v1 and chats go to /v1/chat/completions."
             is_other = endpoint.name == "other protocol"
-            advice = f"{_OTHER_PROTOCOLS} {service.backend.describe().other_protocols}" if is_other else here
+            advice = f"{_OTHER_PROTOCOLS} {service.describe().other_protocols}" if is_other else here
             raise ProxyError(404, "not_found", f"Nothing is served at {self._label}. {advice}")
         if method not in endpoint.methods:
             allowed = ", ".join(endpoint.methods)
@@ -158,7 +158,7 @@ class Handler(BaseHTTPRequestHandler):
             alive = {"ok": True, "status": "ok", "service": "deepseek-cursor-proxy", "run_id": self.server.run_id}
             return self._send_json(200, alive)
         if endpoint.name == "health":
-            health = service.backend.health()
+            health = service.health()
             return self._send_json(200 if health["status"] == "ok" else 503, health)
         if endpoint.name == "status":
             self._common_headers = status.HEADERS  # These replace the CORS headers, which the page must never get.
@@ -173,7 +173,13 @@ class Handler(BaseHTTPRequestHandler):
         if endpoint.name == "models":
             return self._serve_models(endpoint.argument)
         if endpoint.name == "sessions":
-            return self._send_json(*service.backend.serve_sessions(method, endpoint.argument, self._read_body))
+            if not service.bridge:
+                raise ProxyError(
+                    404, "not_found", "Only the Cursor backend has sessions. Send the whole chat each time."
+                )
+            return self._send_json(
+                *service.bridge.serve_sessions(self._caller, method, endpoint.argument, self._read_body)
+            )
         self._serve_chat(endpoint.argument)
 
     def _has_run_secret(self) -> bool:
@@ -198,7 +204,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.is_stopping:
             raise ProxyError(503, "shutting_down", "The proxy is shutting down. Start it again, then resend.")
         session_id = self._header("X-Cursor-Session-ID")
-        session_id = session_id if session_id and service.backend.describe().has_sessions else ""
+        session_id = session_id if session_id and service.bridge else ""
         if session_id and not _ECHOED_ID.fullmatch(session_id):
             raise ProxyError(400, "invalid_session_id", "X-Cursor-Session-ID must be at most 200 ASCII characters.")
         if session_id:
@@ -227,8 +233,11 @@ class Handler(BaseHTTPRequestHandler):
             self.client.offer_stream(self._head(200, _STREAM_HEADERS | chunking), is_chunked)
         return self.client.cancellable(self.service.settings.request_timeout)
 
-    def send_events(self, events: str) -> None:
-        if not self._is_answered:
+    def has_begun(self) -> bool:
+        return self.client.has_begun_stream
+
+    def send_events(self, events: str, is_answered: bool = False) -> None:
+        if is_answered and not self._is_answered:
             self._note_answered()
         self.client.send_events(events.encode())
 

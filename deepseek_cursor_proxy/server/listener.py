@@ -11,35 +11,26 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from ..clients import profiles
 from ..clients.replies import error_json
 from ..errors import ProxyError, SetupError
-from ..pipeline import Pipeline
 from ..settings.schema import Settings
 from ..system.cancellation import wait_until
 from ..system.connections import ask_locally
 from ..system.jsontext import JsonObject, encode
 from ..system.limits import Limits
 from ..system.network import local_address
-from .access import Gate
 from .connection import JSON, ClientConnection, response_head
+from .service import Service
 
 log = logging.getLogger(__name__)
 
 _NO_TUNNEL = {"kind": "none", "state": "off", "url": "", "problem": ""}
 _WINDOWS_ACCESS_DENIED = 10013
 _LAST_WAIT_SECONDS = 3  # For an interrupted request to notice it, store its reply and tell its client.
-
-
-@dataclass(frozen=True)
-class Service(Pipeline):
-    """All that is built from the settings. A change of them swaps this one reference, which a request reads once."""
-
-    gate: Gate
 
 
 class Server(ThreadingHTTPServer):

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ..models.families import EFFORTS
+from ..chat import EFFORTS
 from ..system.limits import MIB
 from . import values
 from .formats import Entry

@@ -76,7 +76,7 @@ class Pool:
 
     def __init__(self, base_url: str, timeout: float) -> None:
         self._url = urlsplit(base_url)
-        self._timeout = timeout
+        self.timeout = timeout
         self._defaults = {"Host": self._url.netloc, "User-Agent": f"deepseek-cursor-proxy/{__version__}"}
         self._idle: list[tuple[socket.socket, float]] = []
         self._lock = threading.Lock()
@@ -129,7 +129,7 @@ class Pool:
         cancellation: Cancellation,
     ) -> Exchange:
         sock.settimeout(cancellation.interval)
-        checked = CheckedSocket(sock, cancellation.check, cancellation.interval, self._timeout)
+        checked = CheckedSocket(sock, cancellation.check, cancellation.interval, self.timeout)
         writer = HTTPConnection("")  # It only checks and formats the request. The pool owns the socket.
         writer.sock = checked
         try:

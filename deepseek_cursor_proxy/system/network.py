@@ -6,9 +6,9 @@ import ssl
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from ..errors import UpstreamError
@@ -18,16 +18,15 @@ MACOS_CERTIFICATES = "/etc/ssl/cert.pem"
 _tls_lock = threading.Lock()
 
 
-@dataclass(frozen=True)
-class NetworkProxy:
+class NetworkProxy(NamedTuple):
     """An HTTP proxy between us and the internet, such as a company's or Clash."""
 
     host: str
     port: int
     source: str  # Where the user set it, and so where they can change it.
-    login: str = field(default="", repr=False)
+    login: str = ""
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"the proxy {self.host}:{self.port} from {self.source}"
 
 

@@ -7,10 +7,11 @@ thread waits for its output to be read.
 import io
 import json
 import logging
+import re
 import sys
 import threading
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -192,3 +193,13 @@ def _write(stream: TextIO | None, text: str) -> None:
         with suppress(OSError):  # A closed terminal or a full disk must not stop the proxy.
             stream.write(text)
             stream.flush()
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Remove API keys from text that is about to be shown. A backend may quote one in an error."""
+    for secret in secrets:
+        if len(secret) >= 16:
+            text = text.replace(secret, "[key]")
+        elif len(secret) >= 6 and secret in text:  # Shorter ones are stand-ins such as "x", and are ordinary words.
+            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "[key]", text)
+    return re.sub(r"(?<![A-Za-z0-9])sk-[A-Za-z0-9_-]{20,}", "[key]", text) if "sk-" in text else text

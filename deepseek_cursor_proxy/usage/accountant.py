@@ -4,19 +4,21 @@ import logging
 import time
 from dataclasses import replace
 
-from ..chat import Attempt, Plan, Profile
+from ..chat import Caller, Profile
 from ..clients.profiles import CURSOR
-from ..errors import ProxyError, SetupError, redact
-from ..models.routes import Caller
-from ..outcome import Outcome
+from ..errors import ProxyError, SetupError
+from ..models.plan import Plan
+from ..outcome import Attempt, Outcome
 from ..settings.schema import Settings
 from ..system.jsontext import JsonObject, to_text, utf8
-from ..system.terminal import UNCUT, printable, shortened
+from ..system.terminal import UNCUT, printable, redact, shortened
 from .activity import Activity, Arrival
 from .budget import Budget
 from .caches import loss_of, title_of
-from .costs import Charge, Prices, Tokens, charge_of, dollars, total
+from .costs import charge_of, dollars, total
 from .ledger import UNANSWERED, Entry, Ledger
+from .prices import Prices, Tokens
+from .traces import reply_json, write_trace
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Accountant:
 
     def begin(self, path: str, caller: Caller, profile: Profile) -> Outcome:
         outcome = Outcome(path, caller, profile, self.ledger.clock())
+        outcome.check_budget = self.check_budget
         self.activity.running[outcome] = None
         return outcome
 
@@ -53,20 +56,22 @@ class Accountant:
         if profile == CURSOR:
             self.activity.note_arrival(Arrival(outcome.started_at, outcome.caller.origin))
 
-    def check_budget(self) -> None:
+    def check_budget(self, plan: Plan) -> None:
         if self._budget:
             self._budget.check()
 
     def running(self) -> list[JsonObject]:
         """The answers in progress, newest first."""
         return [
-            self._heading(outcome) | {"characters": outcome.reply.size if outcome.reply else 0}
+            self._heading(outcome) | {"characters": sum(attempt.reply.size for attempt in outcome.attempts)}
             for outcome in reversed(self.activity.running.copy())
         ]
 
     def record_refusal(self, path: str, caller: Caller, profile: Profile, is_chat: bool, error: ProxyError) -> None:
         """For a request that the web layer refused before it reached the pipeline."""
-        self.record(Outcome(path, caller, profile, self.ledger.clock(), is_chat, error=error))
+        outcome = Outcome(path, caller, profile, self.ledger.clock(), is_chat)
+        outcome.error = error
+        self.record(outcome)
 
     def record(self, outcome: Outcome) -> None:
         seconds, activity = time.monotonic() - outcome.started_monotonic, self.activity
@@ -93,25 +98,23 @@ class Accountant:
 
     def _entries(self, outcome: Outcome) -> list[Entry]:
         """The request's own, and then one for each description of an image that it paid for."""
-        plan, reply, at = outcome.plan, outcome.reply, outcome.started_at
+        last, at = outcome.answering or outcome.sent, outcome.started_at
+        plan = last.plan if last else outcome.plan
         entry = Entry(
             at, UNANSWERED, outcome.profile.name, outcome.ending, restored=outcome.restored, missing=outcome.missing
         )
         # Any caller can make a name up, so one gets a row only if it is priced or the backend has served it.
-        if plan and (self.prices.has(plan.route, plan.model) or (reply and (reply.has_started or reply.usage))):
+        if plan and (self.prices.has(plan.route, plan.model) or outcome.answering or (last and last.usage)):
             entry = replace(entry, model=self._name(plan, outcome), provider=plan.route.title)
-        if not (plan and reply and outcome.restoration):
+        if not (plan and outcome.restoration and (last or outcome.asides)):
             return [entry]
-        written = reply.turn()
-        link = self.activity.chats.link(reply.last_attempt or Attempt(plan, {}), outcome.restoration, reply, at)
-        charges, asides = list[Charge](), []
-        for attempt in reply.attempts:
-            charge = charge_of(attempt, written, 0 if attempt.is_aside else link.cached_prompt, self.prices, at)
-            if charge and attempt.is_aside:
+        link = self.activity.chats.link(last or Attempt(plan, plan, {}), outcome.restoration, at)
+        charges = list(filter(None, (charge_of(one, link.cached_prompt, self.prices, at) for one in outcome.attempts)))
+        asides = []
+        for attempt in outcome.asides:
+            if charge := charge_of(attempt, 0, self.prices, at):
                 name, provider = self._name(attempt.plan, outcome), attempt.plan.route.title
                 asides.append(Entry(at, name, entry.client, "answered", [charge], provider, chat=link.chat))
-            elif charge:
-                charges.append(charge)
         if charges:
             if loss := loss_of(link, charges):
                 # A loss costs what its tokens cost as misses, less what they would have cost as hits.
@@ -150,7 +153,7 @@ class Accountant:
     def _write_trace(self, outcome: Outcome, seconds: float) -> None:
         if self._settings.trace_dir and outcome.body:
             try:
-                outcome.write_trace(self._settings.trace_dir, seconds, self._secrets_of(outcome))
+                write_trace(outcome, self._settings.trace_dir, seconds, self._secrets_of(outcome))
             except (OSError, RecursionError) as error:
                 log.warning("Cannot write this request's trace: %s.", error)
 
@@ -160,7 +163,7 @@ class Accountant:
             log.info("  request: %s", redact(outcome.body.decode(errors="replace"), secrets), extra=UNCUT)
             if outcome.sent:
                 log.info("  upstream request: %s", redact(to_text(outcome.sent.body), secrets), extra=UNCUT)
-            log.info("  reply: %s", redact(to_text(outcome.reply_json()), secrets), extra=UNCUT)
+            log.info("  reply: %s", redact(to_text(reply_json(outcome)), secrets), extra=UNCUT)
 
 
 def _summary(outcome: Outcome, entries: list[Entry]) -> JsonObject:

@@ -55,7 +55,7 @@ class Activity:
     def note_ending(self, outcome: Outcome, message: str, now: float) -> None:
         """A failure is over once a request that began after it has got further."""
         error, route, side = outcome.error, outcome.plan.route if outcome.plan else None, outcome.caller.is_local
-        is_served = bool(outcome.reply and outcome.reply.has_started)
+        is_served = bool(outcome.answering)
         for key in ((side, route.name) if is_served else (side,)) if route else ():
             if (failure := self.failures.get(key)) and failure.at <= outcome.started_at:
                 self.failures.pop(key, None)

@@ -12,9 +12,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..chat import Attempt, Message, Reply
+from ..chat import Message
+from ..outcome import Attempt
 from ..reasoning.fingerprints import STEP_SIZE, Located, typed_words
-from ..reasoning.restore import Restoration, stored_turn
+from ..reasoning.ladder import Restoration
+from ..reasoning.restore import stored_turn
 from ..system.jsontext import utf8
 from .costs import CACHE_STEP, Charge
 from .ledger import Ledger, Loss, Step
@@ -69,12 +71,12 @@ class Chats:
         self._steps: deque[Step] = deque(maxlen=_REMEMBERED_STEPS)  # Newest first.
         self._ledger = ledger
 
-    def link(self, attempt: Attempt, restoration: Restoration, reply: Reply, now: float) -> Link:
+    def link(self, attempt: Attempt, restoration: Restoration, now: float) -> Link:
         if not restoration.located:  # The Cursor backend matches no turns, but has sessions.
             mark = _digest(Message("session", attempt.plan.request.session_id or secrets.token_hex(8)))
             known = self._ledger.last_step(mark, mark)
             return Link(known.chat if known else secrets.token_hex(4), mark, mark)
-        prompt, turn = _prompt_of(attempt, restoration.located, reply), _digest(stored_turn(reply, attempt.plan))
+        prompt, turn = _prompt_of(attempt, restoration.located), _digest(stored_turn(attempt.reply, attempt.plan))
         matched = [one.reply.turn for one in restoration.turns if one.reply]
         oldest = _digest(matched[0]) if matched else turn
         before = (
@@ -128,7 +130,7 @@ def title_of(messages: Sequence[Message], redacted: Callable[[str], str]) -> tup
     return title, re.split(r"[/\\]", path.strip().rstrip("/\\"))[-1][:_TITLE_CHARS]
 
 
-def _prompt_of(attempt: Attempt, located: Located, reply: Reply) -> bytes:
+def _prompt_of(attempt: Attempt, located: Located) -> bytes:
     plan, messages = attempt.plan, attempt.plan.messages
     # Pro reads every system message at the top of the prompt. Flash reads a later one where it stands.
     others = (index for index, message in enumerate(messages) if message.role != "system")
@@ -140,7 +142,7 @@ def _prompt_of(attempt: Attempt, located: Located, reply: Reply) -> bytes:
         "effort": plan.thinking,
         "system": ([message.text for message in at_top if message.role == "system"], plan.request.response_format),
         "tools": () if plan.tools.choice == "none" else plan.tools.definitions,
-        "context": reply.memo.cut,
+        "context": plan.memo.cut,
     }
     return b"".join(crc32(utf8(repr(opening[cause]))).to_bytes(STEP_SIZE, "big") for cause in _OPENING) + located.steps
 

@@ -12,9 +12,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from deepseek_cursor_proxy.backends.completions.backend import ChatBackend
-from deepseek_cursor_proxy.chat import Call, CallPiece, Delta, Reply
+from deepseek_cursor_proxy.chat import Call, Caller, CallPiece, Delta, Reply
 from deepseek_cursor_proxy.clients.request import parse_request
-from deepseek_cursor_proxy.models.routes import Caller
 from deepseek_cursor_proxy.reasoning.fingerprints import with_random_part
 from deepseek_cursor_proxy.reasoning.restore import Restorer
 from deepseek_cursor_proxy.reasoning.stored import ReplyStore

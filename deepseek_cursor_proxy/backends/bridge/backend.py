@@ -1,27 +1,25 @@
 """The Cursor backend: chooses a model and its parameters, and has a new agent or a session's agent answer."""
 
-import copy
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import closing
 from datetime import datetime, timezone
 
-from ...chat import Attempt, ChatRequest, Delta, ModelInfo, ModelName, ModelParameter, Plan, Thinking
+from ...chat import Caller, ChatRequest, Deltas, ModelName, Note, Thinking, ignore
 from ...clients.dialects import optional
 from ...clients.request import read_cursor_params, read_json_body
-from ...errors import BadRequest, ProxyError, SetupError, UpstreamError
-from ...models.names import read_model_name, split_parameters
-from ...models.routes import Routes, routes_of
+from ...errors import BadRequest, ProxyError, SetupError, UpstreamError, counted
+from ...models.names import ModelInfo, ModelParameter, read_model_name, split_parameters
+from ...models.plan import Plan
+from ...outcome import Attempt, Outcome
 from ...reasoning.stored import Notebook
+from ...settings.routes import routes_of
 from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject, as_text, members
-from ...system.limits import Limits
-from .. import Deltas, Description, Doctor, format_instruction
 from . import levels
-from .process import Bridge, Supervisor, find_launcher
+from .process import Supervisor
 from .prompt import bridge_message
 from .run import Agent, Run
 from .sessions import Session, Sessions
@@ -32,58 +30,57 @@ _CATALOGUE_SECONDS = 300
 class CursorBackend:
     """Serves Cursor's own models through one bridge."""
 
-    def __init__(self, settings: Settings, limits: Limits) -> None:
-        self._take(settings)
-        self._supervisor = Supervisor()
-        self._catalogue: dict[str, ModelInfo] = {}
-        self._long_names: dict[str, str] = {}
-        self.sessions = Sessions(settings.session_ttl_minutes * 60)
-
-    def _take(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, earlier: "CursorBackend | None" = None) -> None:
+        """It takes over the bridge and the sessions of the `earlier` one."""
         if not settings.cursor_api_key:
             raise SetupError(
                 "The Cursor backend needs a key. Make one at https://cursor.com/dashboard, and set CURSOR_API_KEY in"
                 " the environment or in ./.env."
             )
-        self.routes: Routes = routes_of(settings)
         self._settings = settings
+        self._route = routes_of(settings)[""]  # The accounts name its provider.
         self._api_key = settings.cursor_api_key
         self._default_model = read_model_name(settings.model, settings.model_aliases)
+        self._catalogue: dict[str, ModelInfo] = earlier._catalogue if earlier else {}
         self._catalogue_expires = 0.0
+        self._long_names: dict[str, str] = {}
+        self._supervisor: Supervisor = earlier._supervisor if earlier else Supervisor()
+        self.sessions: Sessions = earlier.sessions if earlier else Sessions(settings.session_ttl_minutes * 60)
+        self.sessions.ttl_seconds = settings.session_ttl_minutes * 60
 
-    def choose(self, request: ChatRequest) -> Plan:
+    def choose(self, request: ChatRequest, notebook: Notebook, note: Note = ignore) -> Plan:
         if (request.tools or request.server_tools) and request.tool_choice != "none":
             raise BadRequest("tools", "cannot be used with Cursor's models here. Leave them out, or use DeepSeek's.")
-        session = self.sessions.find(request.session_id) if request.session_id else None
+        session = self.sessions.find(self._owner(request.caller), request.session_id) if request.session_id else None
         request = _continuing(session, request) if session else request
         model = _named(request.model, self._default_model)
-        parameters, thinking, notes = self._select(model, request.cursor_params, request.thinking)
-        request = replace(request.with_model(model), wants_metadata=True)
-        return Plan(request, self.routes[""], _bare(model), thinking, request.messages, parameters, notes=notes)
+        parameters, thinking, shortfall = self._select(model, request.cursor_params, request.thinking)
+        if shortfall:
+            note(shortfall)
+        request = request.with_model(model)._replace(wants_metadata=True)
+        return Plan(request, self._route, _bare(model), _bare(model), thinking, request.messages, parameters)
 
-    def send(self, plan: Plan, notebook: Notebook, cancellation: Cancellation) -> Deltas:
-        model = _model_json(plan.model, plan.parameters)
-        message = bridge_message(plan.messages, format_instruction(plan.request))
-        attempt = Attempt(plan, {"model": model, "message": message})
-        yield Delta(attempt=attempt)
-        if plan.request.session_id:
-            yield from self._send_in_session(attempt, cancellation)
-            return
-        agent = self._new_agent(model)
-        try:
-            yield from Run(agent, attempt).ask(message, {}, cancellation)
-        finally:
-            agent.delete()
+    def send(self, plan: Plan, notebook: Notebook, outcome: Outcome, cancellation: Cancellation) -> Deltas:
+        message = bridge_message(plan.messages, plan.request.format_instruction())
+        attempt = outcome.begin(plan, plan, {"model": _model_json(plan.model, plan.parameters), "message": message})
+        send = self._send_in_session if plan.request.session_id else self._send_alone
+        with closing(send(attempt, outcome.note, cancellation)) as deltas:
+            for delta in deltas:
+                attempt.reply.add(delta)
+                yield delta
 
-    def serve_sessions(self, method: str, session_id: str, read_body: Callable[[], bytes]) -> tuple[int, JsonObject]:
-        """In the form that cursorpipe's clients read."""
+    def serve_sessions(
+        self, caller: Caller, method: str, session_id: str, read_body: Callable[[], bytes]
+    ) -> tuple[int, JsonObject]:
+        """The status and the body of an answer under /v1/sessions, in the form that cursorpipe's clients read."""
+        owner = self._owner(caller)
         if method == "POST":
             body = read_json_body(read_body() or b"{}")
             model = read_model_name((optional(body, "model", str) or "").strip(), self._settings.model_aliases)
-            return 201, _session_json(self._create_session(model, read_cursor_params(body)))
+            return 201, _session_json(self._create_session(owner, model, read_cursor_params(body)))
         if not session_id:
-            return 200, {"object": "list", "data": [_session_json(session) for session in self.sessions.all()]}
-        session = self.sessions.find(session_id)
+            return 200, {"object": "list", "data": [_session_json(session) for session in self.sessions.all(owner)]}
+        session = self.sessions.find(owner, session_id)
         if session is None:
             message = "There is no such session. It may have expired; GET /v1/sessions lists the open ones."
             raise ProxyError(404, "session_not_found", message)
@@ -92,11 +89,15 @@ class CursorBackend:
             return 200, {"deleted": True, "id": session.id}
         return 200, _session_json(session)
 
-    def _create_session(self, asked: ModelName, cursor_params: Mapping[str, str]) -> Session:
+    def _owner(self, caller: Caller) -> str:
+        """Each key of `access_token` has its own sessions. Without that setting, all who may call are one user."""
+        return caller.presented_key if self._settings.access_token else ""
+
+    def _create_session(self, owner: str, asked: ModelName, cursor_params: Mapping[str, str]) -> Session:
         """Its agent is created at once, so that a wrong model or API key is refused here."""
         model = _named(asked, self._default_model)
         parameters = self._select(model, cursor_params, Thinking()).parameters
-        with self.sessions.using(Session(str(uuid.uuid4()), model, cursor_params), Cancellation()) as session:
+        with self.sessions.using(Session(owner, str(uuid.uuid4()), model, cursor_params), Cancellation()) as session:
             session.agent = self._new_agent(_model_json(_bare(model), parameters))
         return session
 
@@ -113,47 +114,10 @@ class CursorBackend:
         ]
         return [*self._catalogue.values(), *named, *variants]
 
-    def describe(self) -> Description:
-        return Description(
-            "Cursor",
-            [self._settings.model],
-            f"or any that /v1/models lists; thinking: {self._settings.thinking_level or 'off'}",
-            is_for_cursor=False,
-            public_warning="This backend can be reached from outside. Cursor's terms forbid giving others access"
-            " under your account, so keep the API key to yourself.",
-            other_protocols="Cursor's models cannot serve them through this proxy.",
-            has_sessions=True,
-        )
-
-    def look_around(self) -> None:
-        """There is nothing to ask ahead: the catalogue is read when a request needs it."""
-
-    def with_settings(self, settings: Settings) -> "CursorBackend":
-        """The bridge and the sessions go on."""
-        successor = copy.copy(self)
-        successor._take(settings)
-        self.sessions.ttl_seconds = settings.session_ttl_minutes * 60
-        return successor
-
-    @staticmethod
-    def examine(settings: Settings, doctor: Doctor) -> None:
-        def bridge() -> str:
-            Bridge(find_launcher()).close()
-            return "it starts, and obeys the empty list of tools"
-
-        def key() -> str:
-            backends.append(stack.enter_context(closing(CursorBackend(settings, Limits()))))
-            backends[0]._fetch_catalogue()
-            return f"Cursor accepts it, and lists {len(backends[0]._catalogue)} models"
-
-        def model() -> str:
-            backends[0]._select(backends[0]._default_model, {}, Thinking())
-            return f"{backends[0]._default_model.name} is offered"
-
-        backends: list[CursorBackend] = []
-        with ExitStack() as stack:
-            if doctor.check("Bridge", bridge) and doctor.check("API key", key):
-                doctor.check("Model", model)
+    def check_default_model(self) -> str:
+        """For `doctor`. It returns the model's name, or raises."""
+        self._select(self._default_model, {}, Thinking())
+        return self._default_model.name
 
     def health(self) -> JsonObject:
         if self._supervisor.is_healthy():
@@ -164,18 +128,25 @@ class CursorBackend:
         self.sessions.close()
         self._supervisor.close()
 
-    def _send_in_session(self, attempt: Attempt, cancellation: Cancellation) -> Deltas:
+    def _send_alone(self, attempt: Attempt, note: Note, cancellation: Cancellation) -> Deltas:
+        agent = self._new_agent(attempt.body["model"])
+        try:
+            yield from Run(agent, attempt).ask(attempt.body["message"], {}, cancellation)
+        finally:
+            agent.delete()
+
+    def _send_in_session(self, attempt: Attempt, note: Note, cancellation: Cancellation) -> Deltas:
         request, model = attempt.plan.request, attempt.body["model"]
-        new = Session(request.session_id, request.model, request.cursor_params)
+        new = Session(self._owner(request.caller), request.session_id, request.model, request.cursor_params)
         with self.sessions.using(new, cancellation) as session:
             agent, unseen = session.prepare(request.messages, lambda: self._new_agent(model))
             age = "its" if session.seen.chat else "a new"
-            yield Delta(note=f"session: {age} agent got {len(unseen)} of {len(request.messages)} message(s)")
+            note(f"session: {age} agent got {len(unseen)} of {counted(len(request.messages), 'message')}")
             run = Run(agent, attempt)
             # Without `force`, an earlier run that could not be cancelled would block the agent for good.
             options = {"model": model, "local": {"force": True}}
             try:
-                yield from run.ask(bridge_message(unseen, format_instruction(request)), options, cancellation)
+                yield from run.ask(bridge_message(unseen, request.format_instruction()), options, cancellation)
             finally:
                 session.seen = session.seen.after(request.messages, unseen, run.answer)
                 if run.answer is not None:
@@ -229,7 +200,7 @@ def _continuing(session: Session, request: ChatRequest) -> ChatRequest:
         kept_params = {name: value for name, value in kept_params.items() if name not in levels.THINKING_PARAMETERS}
     model = _named(request.model, kept_model)
     is_same_model = model.name == kept_model.name  # Another model lists other parameters.
-    return replace(request, model=model, cursor_params=request.cursor_params or (kept_params if is_same_model else {}))
+    return request._replace(model=model, cursor_params=request.cursor_params or (kept_params if is_same_model else {}))
 
 
 def _model_json(name: str, parameters: Mapping[str, str]) -> JsonObject:
@@ -257,4 +228,4 @@ def _model_info(item: JsonObject) -> ModelInfo:
         )
         for parameter in members(item, "parameters")
     ]
-    return ModelInfo(as_text(item.get("id")), "cursor", tuple(parameters))
+    return ModelInfo(as_text(item.get("id")), "cursor", tuple(parameters), uses_tools=False)

@@ -7,9 +7,9 @@ Claude models have a `thinking` switch, most of them with `effort` or `reasoning
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...chat import ModelInfo, Thinking
+from ...chat import EFFORTS, Thinking
 from ...errors import BadRequest
-from ...models.families import EFFORTS
+from ...models.names import ModelInfo
 
 THINKING_PARAMETERS = ("thinking", "effort", "reasoning_effort", "reasoning")
 
@@ -20,11 +20,11 @@ Listed = Mapping[str, Mapping[str, str]]  # The values of each of a model's para
 
 
 class Selection(NamedTuple):
-    """A model's parameters for one request, whether its thinking is shown, and notes for the log."""
+    """A model's parameters for one request, whether its thinking is shown, and how they fall short, if they do."""
 
     parameters: dict[str, str]
     thinking: Thinking
-    notes: tuple[str, ...]
+    shortfall: str
 
 
 def select(
@@ -47,13 +47,13 @@ def select(
     default = Thinking(True, level) if level in EFFORTS else Thinking() if cursor_params else _OFF
     thinking = asked.over(default)
     if thinking.enabled is None:
-        return Selection(given, Thinking(enabled=True), ())
+        return Selection(given, Thinking(enabled=True), "")
     parameters, shortfall = _turn_on(thinking.effort, listed) if thinking.enabled else _turn_off(listed)
     if model.parameters is None:
         shortfall = "is not listed in /v1/models, so its thinking cannot be set"
     elif not parameters and asked.enabled is None and level is None:
         shortfall = ""  # Nobody has asked for anything, so there is nothing to report on every request.
-    return Selection(parameters | given, thinking, (f"{model.id} {shortfall}",) if shortfall else ())
+    return Selection(parameters | given, thinking, shortfall and f"{model.id} {shortfall}")
 
 
 def _meaning(value: str) -> Thinking | None:

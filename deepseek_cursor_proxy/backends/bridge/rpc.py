@@ -9,7 +9,7 @@ from ...system.limits import MAX_REPLY_SIZE
 
 _HEAD = struct.Struct(">BI")  # Flags and length.
 _LAST_FRAME = 0x02
-# For each of Connect's codes: the status, the cause as backends/chat/refusals.py names it, and advice.
+# For each of Connect's codes: the status, the cause as backends/completions/refusals.py names it, and advice.
 _FAILURES = {
     "unauthenticated": (401, "key", " -- Check CURSOR_API_KEY."),
     "invalid_argument": (400, "", ""),

@@ -3,20 +3,19 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from ...chat import Attempt, Delta
+from ...chat import Delta, Deltas
 from ...errors import ProxyError, UpstreamError
+from ...outcome import Attempt
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject, as_text, member, members
-from .. import Deltas
 from . import confinement, rpc
 from .answer import Answer
 from .process import Bridge
 
 
-@dataclass(frozen=True)
-class Agent:
+class Agent(NamedTuple):
     """One conversation, which its bridge stores until it is deleted."""
 
     bridge: Bridge
@@ -73,7 +72,7 @@ class Run:
             if self._run_id:
                 reading.cancel(UpstreamError("The run was cancelled."))
 
-        self._attempt.is_billed = True
+        self._attempt.is_accepted = True
         try:
             with (
                 cancellation.woken_by(abort_reading),
@@ -82,7 +81,7 @@ class Run:
                 yield from self._read(rpc.read_frames(exchange.blocks()), cancellation)
         except ProxyError:
             cancellation.check()
-            self._attempt.is_billed = self._has_text or self._has_thought
+            self._attempt.is_accepted = self._has_text or self._has_thought
             raise
         finally:
             if self._run_id and not self._has_result:

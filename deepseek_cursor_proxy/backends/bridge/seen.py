@@ -5,7 +5,7 @@ One client sends only its new message, another resends the whole chat, and a thi
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...chat import Message
 from ...clients.mirror import comparable_text
@@ -14,8 +14,7 @@ from ...system.jsontext import encode
 _UNFINISHED = b""  # Stands for the reply of a run that was stopped or failed. It matches no message.
 
 
-@dataclass(frozen=True)
-class Seen:
+class Seen(NamedTuple):
     """Fingerprints of what an agent has been sent and has answered. The text itself is not kept."""
 
     chat: tuple[bytes, ...] = ()  # Every message but the system messages, in order.

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from ...chat import Message, ModelName
 from ...errors import ProxyError
@@ -16,20 +15,20 @@ MAX_SESSIONS = 200
 _SWEEP_SECONDS = 60
 
 
-@dataclass(eq=False)
 class Session:
     """One chat with one agent. Only the thread that holds `lock` changes it."""
 
-    id: str
-    model: ModelName  # This and `cursor_params` serve a request that names none of its own.
-    cursor_params: Mapping[str, str]
-    agent: Agent | None = None
-    seen: Seen = field(default_factory=Seen)
-    is_loss_reported: bool = False
-    # These use the wall clock, because the monotonic one stands still while a laptop sleeps.
-    created_at: float = field(default_factory=time.time)
-    last_used_at: float = field(default_factory=time.time)
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self, owner: str, id: str, model: ModelName, cursor_params: Mapping[str, str]) -> None:
+        self.id = id
+        self.address = (owner, id)  # Two owners may choose the same id.
+        self.model = model  # This and `cursor_params` serve a request that names none of its own.
+        self.cursor_params = cursor_params
+        self.agent: Agent | None = None
+        self.seen = Seen()
+        self.is_loss_reported = False
+        # These use the wall clock, because the monotonic one stands still while a laptop sleeps.
+        self.created_at = self.last_used_at = time.time()
+        self.lock = threading.Lock()
 
     def prepare(self, messages: Sequence[Message], new_agent: Callable[[], Agent]) -> tuple[Agent, Sequence[Message]]:
         """The agent that answers these messages, and those of them that it must be sent."""
@@ -60,28 +59,28 @@ class Sessions:
 
     def __init__(self, ttl_seconds: float) -> None:
         self.ttl_seconds = ttl_seconds
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[tuple[str, str], Session] = {}
         self._requests: dict[Cancellation, Session] = {}  # Those that use a session or wait for one.
         self._lock = threading.Lock()  # For the two tables. It is never held during a call to the bridge.
         self._is_closed = threading.Event()
         self._sweeper = threading.Thread(target=self._sweep, daemon=True)
         self._sweeper.start()
 
-    def all(self) -> list[Session]:
+    def all(self, owner: str) -> list[Session]:
         self._end_expired()
         with self._lock:
-            return list(self._sessions.values())
+            return [session for address, session in self._sessions.items() if address[0] == owner]
 
-    def find(self, session_id: str) -> Session | None:
+    def find(self, owner: str, session_id: str) -> Session | None:
         self._end_expired()
-        return self._sessions.get(session_id)
+        return self._sessions.get((owner, session_id))
 
     @contextmanager
     def using(self, new: Session, cancellation: Cancellation) -> Iterator[Session]:
         """Hold the session with the id of `new`, which is `new` itself if there is none. Stop ends the wait for it."""
         self._end_expired()
         with self._lock:
-            if new.id not in self._sessions and len(self._sessions) >= MAX_SESSIONS:
+            if new.address not in self._sessions and len(self._sessions) >= MAX_SESSIONS:
                 # Ending an old session to make room would make some other chat forget everything.
                 raise ProxyError(
                     429,
@@ -89,7 +88,7 @@ class Sessions:
                     f"The proxy already has {MAX_SESSIONS} sessions. End one with DELETE /v1/sessions/ID, lower"
                     " session_ttl_minutes, or send the whole chat without X-Cursor-Session-ID.",
                 )
-            self._requests[cancellation] = session = self._sessions.setdefault(new.id, new)
+            self._requests[cancellation] = session = self._sessions.setdefault(new.address, new)
         try:
             while not session.lock.acquire(timeout=cancellation.interval):
                 cancellation.check()
@@ -104,14 +103,14 @@ class Sessions:
             with self._lock:
                 del self._requests[cancellation]
                 is_empty = not session.agent and session not in self._requests.values()
-                if is_empty and self._sessions.get(session.id) is session:  # Its first request was refused.
-                    del self._sessions[session.id]
+                if is_empty and self._sessions.get(session.address) is session:  # Its first request was refused.
+                    del self._sessions[session.address]
 
     def delete(self, session: Session) -> None:
         """End a session, and with it the requests that use it or wait for it."""
         with self._lock:
-            if self._sessions.get(session.id) is session:
-                del self._sessions[session.id]
+            if self._sessions.get(session.address) is session:
+                del self._sessions[session.address]
             requests = [request for request, used in self._requests.items() if used is session]
         for request in requests:
             request.cancel(ProxyError(410, "session_deleted", "The session was deleted before this answer ended."))
@@ -132,6 +131,6 @@ class Sessions:
             oldest, in_use = time.time() - self.ttl_seconds, set(self._requests.values())
             expired = [item for item in self._sessions.values() if item.last_used_at < oldest and item not in in_use]
             for session in expired:
-                del self._sessions[session.id]
+                del self._sessions[session.address]
         for session in expired:
             session.delete_agent()

@@ -1,187 +1,180 @@
-"""The one loop that makes every attempt at a request: again after a fault that may pass, and again with a repair.
+"""The one loop that makes every attempt at a request, and the budget that says whether another is allowed.
 
-An attempt is followed by another only while the client has seen none of it, or where the next one continues it.
+The repairs are the three tables in repairs/__init__.py. `Attempt.is_billed` says which attempts cost money.
 """
 
 import random
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import NamedTuple, TypeVar
 
-from ...chat import Attempt, Delta, Memo, Plan, Reply
-from ...errors import ClientLeft, ProxyError, UpstreamError
-from ...reasoning.fingerprints import typed_words
+from ...chat import Delta, Deltas
+from ...errors import ProxyError, UpstreamError
+from ...models.plan import Plan
+from ...outcome import Attempt, Outcome
 from ...system.cancellation import Cancellation
-from ...system.jsontext import encode
 from ...system.limits import Limits
-from .. import Deltas
-from .body import body_of, maker_of_details
-from .refusals import refusal
-from .repairs import context
-from .repairs import refused as repairs
-from .repairs.markup import with_leaked_calls
-from .repairs.refused import Retry
-from .stream import StreamReader
+from .body import body_of
+from .connection import Connection
+from .repairs import AFTER, ALWAYS, BEFORE, DURING, Before
+from .repairs.retry import Retry
 
 MAX_BILLED = 3
-MAX_MENDED = 5  # Refusals. One request can meet a retired name, two limits and a full context.
-_AFTER_FINISH_SECONDS = 5  # Only the usage and [DONE] are still to come.
-
-Fit = Callable[[Plan], Generator[Delta, None, Plan]]  # Gives the plan with its images in a form that the model takes.
+MAX_MENDED = 5  # One request can meet a retired name, two limits and a full context.
+NEARLY_FULL = 0.85  # This share of a model's window leaves a few steps in which to summarise.
 
 
-class Attempts:
-    """The attempts at one request."""
+Repair = TypeVar("Repair")
 
-    def __init__(self, may_repair: bool, limits: Limits, cancellation: Cancellation) -> None:
-        self.has_output = False  # Whether the current attempt has given any.
-        self._may_repair = may_repair
-        self._limits = limits
-        self._cancellation = cancellation
-        self._paid_for: list[str] = []  # Why each billed attempt was followed by another. No reason counts twice.
-        self._mended = 0
-        self._deadline = 0.0  # For passing faults. It starts with the first attempt that meets one.
-        self._backoff = limits.first_backoff
-        self._stall: Delta | None = None  # The finish of an answer that the current attempt is asked to continue.
 
-    def answer(self, plan: Plan, fit: Fit | None = None) -> Deltas:
-        first, noted = plan, set[str]()
-        while True:
-            fitted = yield from self._fitted(plan, fit)
-            yield from (Delta(note=note) for note in fitted.notes if note not in first.notes and note not in noted)
-            noted.update(fitted.notes)
+class Sending(NamedTuple):
+    """What the attempts at one request work with."""
 
-            attempt, self.has_output = Attempt(fitted, body_of(fitted)), False
-            yield Delta(attempt=attempt)
-            self._cancellation.note_attempt()
-            try:
-                retry = yield from self._relay(attempt, plan)
-            except UpstreamError as error:
-                self._cancellation.check()
-                retry = None if self.has_output else self._after_failure(attempt, plan, error)
-                if not retry and self._stall and not self.has_output:  # The answer stands as the model ended it.
-                    yield self._stall._replace(note=f"it did not go on: {error.message}")
-                elif not retry:
-                    raise
-            finally:
-                if self.has_output:  # The provider has accepted whatever was mended.
-                    _remember(first, plan)
-            if not retry:
-                return
-            yield Delta(note=retry.note)
-            self._cancellation.sleep(retry.wait)
-            plan = retry.plan
+    outcome: Outcome
+    cancellation: Cancellation
+    connections: Mapping[str, Connection]  # By the name of their route.
+    limits: Limits
+    timeout: float  # The `request_timeout` setting.
+    may_repair: bool  # The `repair_replies` setting.
 
-    def _fitted(self, plan: Plan, fit: Fit | None) -> Generator[Delta, None, Plan]:
-        """The plan as the model can take it. The deltas say what the reply must remember for the next step."""
-        plan = (yield from fit(plan)) if fit else plan
-        if plan.family.has_details:
-            yield Delta(memo=Memo(maker=maker_of_details(plan)))
-        if not self._may_repair:
-            return plan
-        plan, memo = context.with_cut(plan)
-        yield Delta(memo=memo)
-        return repairs.without_loops(plan)
 
-    def _relay(self, attempt: Attempt, plan: Plan) -> Generator[Delta, None, Retry | None]:
-        """Pass one attempt's deltas on. If it is to be followed by another, hold its finish back and say how."""
-        written, retry = Reply(), None
-        written.memo = Memo(maker=maker_of_details(plan))
-        with closing(_exchange(attempt, self._cancellation)) as deltas:
-            for delta in self._repaired(deltas, attempt.plan):
-                written.add(delta)
-                if delta.finish:
-                    attempt.usage = delta.usage
-                    delta, retry = self._after_finish(attempt, plan, delta, written)
-                self.has_output = self.has_output or delta.has_output
-                yield delta
-        return retry
+def answer(plan: Plan, sending: Sending, for_images: Sequence[Before] = ()) -> Deltas:
+    outcome, budget = sending.outcome, Budget(sending)
+    while True:
+        # 1. Prepare the request, and send it.
+        prepared = plan
+        for prepare in (*for_images, *_in_use(BEFORE, sending)):
+            prepared = prepare(prepared, outcome)
+        attempt = outcome.begin(plan, prepared, body_of(prepared))
+        yield from _output_of(attempt, sending)
+        if attempt.reply.has_answer and not attempt.error:
+            return
 
-    def _repaired(self, deltas: Iterator[Delta], plan: Plan) -> Iterator[Delta]:
-        mends = self._may_repair and plan.family.is_repaired
-        offered = plan.tools.offered if mends and plan.family.leaks_markup else ()
-        deltas = with_leaked_calls(repairs.until_a_loop(deltas) if mends else deltas, offered, plan.texts())
-        return repairs.as_next_paragraph(deltas) if self._stall else deltas
-
-    def _after_finish(self, attempt: Attempt, plan: Plan, finish: Delta, written: Reply) -> tuple[Delta, Retry | None]:
-        """What the client gets of an attempt's last delta, and how to ask again if the model has slipped."""
-        if not written.size and finish.finish == "stop" and not (self._stall or plan.may_be_empty):
-            raise UpstreamError(f"{plan.route.title} sent an empty answer. Send the message again.")
-        turn, retry = written.turn(), None
-        has_answer = bool(turn.text.strip() or turn.calls or written.extras or self._stall)
-        if self._may_repair and plan.family.is_repaired:
-            if not has_answer:
-                retry = self._if_affordable(attempt, "no answer", repairs.after_no_answer(plan, finish.finish))
-            elif retry := self._if_affordable(attempt, "stall", repairs.after_stall(plan, turn, finish.finish)):
-                self._stall = Delta(finish="stop", envelope=finish.envelope)
+        # 2. It has failed, or has given no answer. Take the first repair that fits and that the budget allows.
+        proposals = filter(None, (repair(attempt, outcome) for repair in _in_use(AFTER, sending)))
+        retry = next(filter(None, map(budget.granted, proposals)), None)
         if not retry:
-            return finish.with_note(repairs.remark(finish.finish, has_answer)), None
-        # The next attempt continues what the client gets. A whole reply without an answer starts afresh.
-        return finish._replace(finish="", usage=None) if plan.request.stream or has_answer else Delta(), retry
+            yield _ending(attempt)
+            return
 
-    def _after_failure(self, attempt: Attempt, plan: Plan, error: UpstreamError) -> Retry | None:
-        attempt.is_billed = bool(attempt.usage) or (attempt.is_billed and not error.is_refusal)
-        mended = repairs.after_refusal(plan, attempt, error)
-        if not (mended or self._stall):  # Our own request to go on would make the current round look like an old one.
-            mended = context.after_overflow(plan, error)
-        if mended and self._may_repair and self._mended < MAX_MENDED:
-            self._mended += 1
-            return self._if_affordable(attempt, "refusal", mended)
-        self._deadline = self._deadline or self._cancellation.attempted_at + self._limits.retry_budget
+        # 3. Say so, wait if need be, and go round again.
+        outcome.notes[retry.note] += 1
+        if retry.notice:
+            outcome.tell(retry.notice)
+            yield Delta()  # The model has said nothing new, but the user should read why before the wait.
+        sending.cancellation.sleep(retry.wait)
+        plan = retry.plan
+
+
+class Budget:
+    """Every rule about whether the latest attempt may be followed by another."""
+
+    def __init__(self, sending: Sending) -> None:
+        self._sending = sending
+        self._mended = 0
+        self._paid_for: set[str] = set()  # The reasons for which a billed attempt has been repeated.
+        self._failing_since = 0.0
+        self._pause = sending.limits.first_backoff
+        self._has_told_of_wait = False
+
+    def granted(self, retry: Retry) -> Retry | None:
+        """The retry with its wait, or None if it is not allowed."""
+        attempts = self._sending.outcome.attempts
+        latest = attempts[-1]
+        # Another attempt can continue the thinking that the client has seen, but it cannot take an answer back.
+        if latest.reply.has_answer or (latest.error and latest.reply.has_text):
+            return None
+        if sum(attempt.is_billed for attempt in attempts) >= MAX_BILLED:
+            return None
+        # A whole prompt is paid for each time, and what a model has done twice it will do again. A network may not.
+        if latest.is_billed and retry.reason in self._paid_for and retry.reason not in ("break", "switch"):
+            return None
+        if retry.reason == "refusal" and self._mended >= MAX_MENDED:
+            return None
+        granted = self._with_wait(retry, attempts) if retry.reason in ("fault", "break", "switch") else retry
+        if granted:
+            self._mended += retry.reason == "refusal"
+            self._paid_for |= {retry.reason} if latest.is_billed else set()
+        return granted
+
+    def _with_wait(self, retry: Retry, attempts: Sequence[Attempt]) -> Retry | None:
+        """There is one deadline. It starts with the first fault, and again once a model has been heard thinking."""
+        latest, route, now = attempts[-1], retry.plan.route, time.monotonic()
+        if latest.reply.has_started or not self._failing_since:
+            self._failing_since = now if latest.reply.has_started else latest.began_at
+        there = [attempt for attempt in attempts if attempt.plan.is_fallback == retry.plan.is_fallback]
+        if not there:
+            return retry  # A provider that has not been tried needs no pause.
         # The random part keeps parallel agents from all returning at the same moment.
-        wait, self._backoff = max(error.retry_after, self._backoff * random.uniform(0.75, 1)), self._backoff * 2
-        if not error.transient or time.monotonic() + wait > self._deadline or wait >= plan.route.timeout:
+        retry_after = there[-1].failure.retry_after if there[-1].failure else 0
+        wait = max(there[-1].ended_at + retry_after - now, self._pause * random.uniform(0.75, 1))
+
+        # Only Cursor's user can read why nothing comes. Other clients retry by themselves, and need the true status.
+        # A provider that has never answered is more likely set up wrongly than down.
+        request, short = retry.plan.request, self._sending.limits.retry_budget
+        is_patient = request.stream and request.mirror and self._sending.connections[route.name].has_answered
+        if retry.plan.spare and len(there) == len(attempts):
+            patience = short  # Then the other model takes over.
+        else:
+            patience = max(self._sending.timeout if is_patient else 0, 2 * short if retry.plan.spare else short)
+        if now + wait > self._failing_since + patience or wait >= self._sending.timeout:
             return None
-        note = f"retried after {'a network failure' if error.__cause__ else error.status}"
-        return self._if_affordable(attempt, "fault", Retry(note, plan, wait))
 
-    def _if_affordable(self, attempt: Attempt, reason: str, retry: Retry | None) -> Retry | None:
-        """A billed attempt costs a whole prompt. So each reason repeats one only once, up to MAX_BILLED in all."""
-        if not retry or not attempt.is_billed:
-            return retry
-        if reason in self._paid_for or len(self._paid_for) + 1 == MAX_BILLED:
-            return None
-        self._paid_for.append(reason)
-        return retry
+        self._pause = min(2 * self._pause, short)
+        if is_patient and not (retry.notice or self._has_told_of_wait):
+            self._has_told_of_wait = True
+            retry = retry._replace(notice=f"Waiting for {route.title}, which {retry.trouble}. Stop ends the wait.")
+        return retry._replace(wait=wait)
 
 
-def _remember(first: Plan, accepted: Plan) -> None:
-    if accepted.lesson != first.lesson:
-        first.route.learned.lessons[accepted.model] = accepted.lesson
-    if accepted.model != first.model:
-        first.route.learned.refuses_retired_names = True
+def _in_use(table: Sequence[Repair], sending: Sending) -> list[Repair]:
+    return [repair for repair in table if sending.may_repair or repair in ALWAYS]
 
 
-def _exchange(attempt: Attempt, cancellation: Cancellation) -> Deltas:
-    """One HTTP request. The provider bills it once it has answered 200, and probably also if we hang up before that."""
-    plan, route, reader = attempt.plan, attempt.plan.route, None
-    # The user's first typed words stay the same while a client edits the context around them.
-    typed = (typed_words(message) for message in plan.messages if message.role == "user")
-    opening = next(filter(None, typed), "") if route.provider.session_header else ""
-    headers = route.headers(route.api_key_for(plan.request.caller), opening)
+def _output_of(attempt: Attempt, sending: Sending) -> Deltas:
+    """What the model says. An error stays in the attempt, and so does a finish that follows no answer."""
+    plan, reply, outcome = attempt.plan, attempt.reply, sending.outcome
+    connection = sending.connections[plan.route.name]
+    sending.cancellation.note_attempt()
     try:
-        with route.pool.request("POST", "/chat/completions", headers, encode(attempt.body), cancellation) as exchange:
-            response = exchange.response
-            if response.status != 200:
-                raise refusal(response.status, exchange.body(), route, response.getheader("Retry-After"))
-            attempt.is_billed = True
-            is_whole = not plan.request.stream or "json" in (response.getheader("Content-Type") or "")
-            reader = StreamReader(route, plan.family, is_whole)
-            for delta in reader.read(exchange.blocks()):
+        with closing(connection.exchange(attempt, sending.cancellation, outcome.note)) as received:
+            deltas: Iterator[Delta] = received
+            for repair in _in_use(DURING, sending):
+                deltas = repair(deltas, plan, outcome)
+            for delta in deltas:
+                if delta.finish:
+                    _check_ending(delta, attempt)
+                is_first = not reply.has_started
+                reply.add(delta)
+                if is_first and reply.has_started:
+                    connection.note_answer(plan, outcome.tell)
+                if delta.finish and not reply.has_answer:
+                    delta = delta._replace(finish="", usage=None)
                 yield delta
-                if reader.finish:
-                    exchange.expect_end_within(_AFTER_FINISH_SECONDS)
-    except ClientLeft:
-        attempt.is_billed = True
-        raise
     except ProxyError as error:
-        if not (reader and reader.finish):  # After its finish, an answer is whole.
-            if isinstance(error, UpstreamError):
-                attempt.usage = error.usage
-                if error.__cause__:  # The network's failures name only an address.
-                    error.message = (
-                        f"{route.title} did not finish {plan.model}'s answer. {error}" if reader else error.message
-                    )
-            raise
-    assert reader
-    yield from reader.ending()
+        attempt.error, attempt.ended_at = _without_frames(error), time.monotonic()
+        sending.cancellation.check()
+
+
+def _check_ending(finish: Delta, attempt: Attempt) -> None:
+    plan, reply = attempt.plan, attempt.reply
+    is_empty = not (reply.size or finish._replace(finish="").has_output)
+    if is_empty and finish.finish == "stop" and not plan.may_be_empty:
+        raise UpstreamError(f"{plan.route.title} sent an empty answer. Send the message again.", usage=finish.usage)
+    prompt_tokens = (finish.usage or {}).get("prompt_tokens")
+    if plan.window and type(prompt_tokens) is int and prompt_tokens >= NEARLY_FULL * plan.window:
+        reply.memo = reply.memo._replace(is_nearly_full=True)
+
+
+def _ending(attempt: Attempt) -> Delta:
+    if attempt.error:
+        raise attempt.error
+    return Delta(finish=attempt.reply.finish, usage=attempt.reply.usage, envelope=attempt.reply.envelope)
+
+
+def _without_frames(error: ProxyError) -> ProxyError:
+    """A traceback would keep the bytes of its request in memory, once for each attempt."""
+    if error.__cause__:
+        error.__cause__.with_traceback(None)
+    return error.with_traceback(None)

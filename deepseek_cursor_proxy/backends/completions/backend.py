@@ -1,25 +1,29 @@
 """The Chat Completions backend: chooses the route, the model and its thinking, and has the request answered."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 
-from ...chat import ChatRequest, ModelInfo, ModelParameter, Plan, Thinking
-from ...errors import BadRequest, ProxyError, UpstreamError
+from ...chat import EFFORTS, Caller, ChatRequest, Deltas, Memo, ModelName, Note, Thinking, ignore
+from ...errors import BadRequest, ProxyError, UpstreamError, config_command
 from ...models import names
-from ...models.families import EFFORTS, Family, family_of
-from ...models.providers import UNKNOWN
-from ...models.routes import Lesson, Routes, routes_of
+from ...models.families import Family, family_of
+from ...models.names import Choice, ModelInfo, ModelParameter
+from ...models.plan import Plan
+from ...models.providers import DEEPSEEK
+from ...models.routes import Route, Routes
+from ...outcome import Outcome
 from ...reasoning.stored import Notebook
-from ...settings.schema import DECLARATIONS, Settings
+from ...settings.routes import offer_of
+from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject
 from ...system.limits import Limits
-from .. import Deltas, Description, Doctor
-from . import enquiries
-from .attempts import Attempts
-from .refusals import OUTAGES
+from . import fallback
+from .attempts import Sending, answer
+from .body import maker_of_details
+from .connection import Connection
+from .errands import LatestChats
 from .repairs.refused import without_retired_name
 from .tools import with_tools
-from .vision import Describer
 
 _THINKING_PARAMETER = ModelParameter("thinking", "Thinking", {"low": "Low", "high": "High", "max": "Max"})
 
@@ -27,140 +31,219 @@ _THINKING_PARAMETER = ModelParameter("thinking", "Thinking", {"low": "Low", "hig
 class ChatBackend:
     """Serves the models of the main provider and of those that the user has added."""
 
-    def __init__(self, settings: Settings, limits: Limits, earlier: Routes | None = None) -> None:
-        self.routes = routes_of(settings, earlier)
+    def __init__(self, settings: Settings, limits: Limits, earlier: "ChatBackend | None" = None) -> None:
+        """It takes over from the `earlier` one, whose running requests go on."""
+        self.offer = offer_of(settings)
         self._settings = settings
         self._limits = limits
+        self._latest_chats: LatestChats = earlier._latest_chats if earlier else LatestChats()
         effort = EFFORTS.get(settings.reasoning_effort)
         self._default_thinking = Thinking(settings.thinking == "enabled" and effort is not None, effort or "high")
-        names.default_choice(self.routes, settings)  # A slip in the `model` setting shows now, and not in a chat.
+        # The server's watcher ends a stalled request, with a better message. The socket's timeout only backs it up.
+        self.connections: dict[str, Connection] = _connections(self.offer.routes, settings.request_timeout + 5, earlier)
 
-    def choose(self, request: ChatRequest) -> Plan:
-        route, model, is_stand_in = names.choose(request.model, request.caller, self.routes, self._settings)
-        route.api_key_for(request.caller)  # This refuses a caller who may not use the route.
-        family, label = family_of(model.name), route.label(model.name)
+    def choose(self, request: ChatRequest, notebook: Notebook, note: Note = ignore) -> Plan:
+        caller, asked, offer = request.caller, request.model, self.offer
+
+        def listed(route: Route) -> Collection[str]:
+            return self.connections[route.name].listed(caller)
+
+        # Cursor's errands may come under its own names. They may hold a whole chat, so they follow that chat.
+        is_errand = request.kind != "chat" and names.is_cursors_own(asked)
+        if is_errand or not asked.name:
+            latest = self._latest_chats.model_for(request, notebook) if is_errand else ""
+            route, model = names.named(latest or names.default_name(offer, caller), offer, listed)
+            model = asked.served_by(model)
+        else:
+            route, model = names.choose(asked, offer, listed)
+        if request.kind == "subagent" and route.subagent_model:
+            route, model = self._instead_of(model, route.subagent_model)
+        route.api_key_for(caller)  # This refuses a caller who may not use the route.
+        plan = self._plan(request, Choice(route, model), note)
+        if request.kind == "chat" and request.profile.runs_errands:
+            self._latest_chats.note(plan, notebook, has_other_providers=len(offer.routes) > 1)
+        return plan
+
+    def send(self, plan: Plan, notebook: Notebook, outcome: Outcome, cancellation: Cancellation) -> Deltas:
+        settings, caller, connection = self._settings, plan.request.caller, self.connections[plan.route.name]
+        sending = Sending(
+            outcome, cancellation, self.connections, self._limits, settings.request_timeout, settings.repair_replies
+        )
+        _tell_if_nearly_full(plan, outcome.tell)
+        first = _with_marks(plan)
+        if plan.route.fallback_model and (spare := self._fallback_for(plan, outcome)):
+            first = fallback.first_of(first, spare, connection.diversions.get(notebook.scope))
+        describer = None
+        if any(message.parts for message in plan.messages):
+            from .vision import Describer  # Most chats have no image, and the proxy starts sooner without it.
+
+            describer = Describer(self._describer_for, notebook, sending)
+        try:
+            yield from answer(first, sending, [describer.fit_images] if describer else [])
+        except UpstreamError as error:
+            raise fallback.explained(error, outcome) from error.__cause__
+        finally:
+            if describer and outcome.answering:
+                describer.keep_notes()
+            if plan.route.fallback_model:
+                fallback.note_who_answered(outcome, connection.diversions, notebook.scope)
+            self._look_at_balances(outcome)
+            if connection.route.provider.is_own:  # It may say how large its context is.
+                connection.ask_for_models(caller)
+
+    def models(self) -> list[ModelInfo]:
+        main, offer = self.connections[""], self.offer
+        # With added providers the list never waits, because one slow server must not hide the others' models.
+        if len(self.connections) == 1 and not main.route.models:
+            main.listed(Caller())
+        self.look_around()
+        offered = self.offered()
+        if main.models and not main.route.models:  # Only the server knows what it has.
+            others = (name for name in offered if name != offer.model or name in offer.aliases)
+            offered = list(dict.fromkeys((*main.models, *others)))
+        return [self._model_info(name) for name in offered]
+
+    def offered(self) -> list[str]:
+        return names.offered(self.offer, lambda route: self.connections[route.name].models)
+
+    def look_around(self) -> None:
+        """Ask the providers, in the background, for what the list of models and the status page show of them."""
+        for connection in self.connections.values():
+            connection.ask_for_balance()
+            if not connection.route.models:
+                connection.ask_for_models()
+
+    def close(self) -> None:
+        for connection in self.connections.values():
+            connection.pool.close()
+
+    def _plan(self, request: ChatRequest, choice: Choice, note: Note) -> Plan:
+        route, model = choice
+        family, label, connection = family_of(model.name), route.label(model.name), self.connections[route.name]
         asked = model.thinking.over(_from_cursor_params(request)).over(request.thinking)
-        thinking, notes = _possible_thinking(asked.over(self._default_thinking), request, family, label)
-        if is_stand_in:
-            notes.insert(
-                0, f"{request.asked_model} is not one of {self.routes[''].title}'s models, so it means {label}"
-            )
+        if request.kind == "summary":  # Cursor discards one that is slow.
+            asked = Thinking(enabled=False)
         plan = Plan(
             request.with_model(model),
             route,
             model.name,
-            thinking,
+            label,
+            _possible_thinking(asked.over(self._default_thinking), request, family, label, note),
             request.messages,
             _possible_parameters(request.parameters, family),
             family,
-            lesson=route.learned.lessons.get(model.name, Lesson()),
             thinks_by_default=asked.enabled is None,
-            is_stand_in=is_stand_in,
-            notes=tuple(notes),
         )
-        return with_tools(without_retired_name(plan) if route.refuses_retired_names else plan)
+        if connection.refuses_retired_names and model.name.lower() in names.RETIRED_NAMES:
+            note(f"DeepSeek has retired the name {model.name}, so it means {names.FLASH}")
+            plan = without_retired_name(plan)
+        plan = plan._replace(lesson=connection.lesson(plan.model), window=_window(connection, plan.model, family))
+        if family.has_details:
+            plan = plan._replace(memo=Memo(maker=maker_of_details(plan)))
+        return with_tools(plan, note)
 
-    def send(self, plan: Plan, notebook: Notebook, cancellation: Cancellation) -> Deltas:
-        describer = Describer(self.choose, self._attempts, self._settings, notebook, cancellation)
-        attempts, api_key = self._attempts(cancellation), plan.route.api_key_for(plan.request.caller)
+    def _instead_of(self, model: ModelName, setting: str) -> Choice:
+        """The model that a setting names, with the effort of the one that it replaces unless it has its own."""
+        route, other = names.named(setting, self.offer)
+        return Choice(route, other._replace(thinking=other.thinking.over(model.thinking)))
+
+    def _fallback_for(self, plan: Plan, outcome: Outcome) -> Plan | None:
+        """The same chat, with its restored reasoning, as the fallback's host takes it."""
+        choice = self._instead_of(plan.request.model, plan.route.fallback_model)
+        if choice.route.refusal_for(plan.request.caller) or choice.route.label(choice.model.name) == plan.label:
+            return None
         try:
-            yield from attempts.answer(plan, describer.with_images_fitted)
-        except UpstreamError as error:
-            if error.cause in OUTAGES and (other := self._other_model(plan)):
-                error.message += f" To go on with this chat now, choose {other} in your client."
-            if error.cause == "money":
-                enquiries.ask_for_balance(plan.route, api_key)
-            raise
-        finally:
-            if attempts.has_output:
-                describer.keep_texts()
-        if (balance := plan.route.learned.balance) and not balance.is_usable:  # It has been topped up since.
-            plan.route.learned.balance = None
-        enquiries.ask_for_balance(plan.route, api_key)
+            spare = self._plan(plan.request, choice, ignore)
+            outcome.check_budget(spare)
+        except ProxyError as error:
+            outcome.note(f"fallback_model cannot be used: {error.message}")
+            return None
+        return _with_marks(fallback.with_chat_of(plan, spare))
 
-    def models(self) -> list[ModelInfo]:
-        main, settings = self.routes[""], self._settings
-        # With added providers the list never waits, because one slow server must not hide the others' models.
-        for route in self.routes.values():
-            enquiries.ask_for_models(route, wait=len(self.routes) == 1)
-        offered = names.offered(self.routes, settings)
-        if served := main.learned.served_models:  # Only the server knows what it has.
-            others = (name for name in offered if name != settings.model or name in settings.model_aliases)
-            offered = list(dict.fromkeys((*served, *others)))
-        parameters = (_THINKING_PARAMETER,) if settings.thinking_level else None
-        return [ModelInfo(name, names.route_of(name, self.routes).provider.name, parameters) for name in offered]
+    def _describer_for(self, plan: Plan) -> Plan | str:
+        """The plan for describing an image, which still lacks its message, or else what the log says of having none."""
+        named = self._settings.vision_model
+        if named and not names.names_a_model(named):
+            return ""
+        if not named and plan.route.provider is not DEEPSEEK:
+            return f"to have images described, run {config_command('vision_model', 'MODEL')}"
+        route, model = self._instead_of(ModelName("", Thinking(enabled=False)), named or plan.route.label(names.FLASH))
+        caller, profile = plan.request.caller, plan.request.profile
+        if refusal := route.refusal_for(caller):
+            return f"vision_model cannot be used: {refusal.message}"
+        # The user knows better than our table, except that Pro takes an image without seeing it or saying so.
+        if family_of(model.name).maker == "deepseek" and "-pro" in model.name.lower():
+            return f"vision_model cannot be used: {route.label(model.name)} cannot see"
+        request = ChatRequest(caller, profile, model, (), kind="description", stream=True)
+        return self._plan(request, Choice(route, model), ignore)
 
-    def serve_sessions(self, method: str, session_id: str, read_body: Callable[[], bytes]) -> tuple[int, JsonObject]:
-        raise ProxyError(404, "not_found", "Only the Cursor backend has sessions. Send the whole chat each time.")
+    def _look_at_balances(self, outcome: Outcome) -> None:
+        for attempt in {attempt.plan.route.name: attempt for attempt in outcome.attempts}.values():
+            connection = self.connections[attempt.plan.route.name]
+            is_empty = bool(attempt.failure and attempt.failure.cause == "money")
+            if is_empty or attempt.reply.has_started:
+                is_outdated = connection.balance is not None and connection.balance.is_usable == is_empty
+                connection.ask_for_balance(outcome.caller, is_urgent=is_outdated or bool(connection.balance_refusal))
 
-    def describe(self) -> Description:
-        main, *added = self.routes.values()
-        facts = []
-        if main.url != DECLARATIONS["base_url"].default:
-            facts.append(("Provider", f"{main.title} at {main.url}" if main.provider is not UNKNOWN else main.url))
-        facts += [("Provider", f"{route.provider.title} at {route.url}, as {route.label('MODEL')}") for route in added]
-        return Description(
-            main.title,
-            names.offered(self.routes, self._settings),
-            "add :low, :high, :max or :nothink for effort, and :plain for no <think> block",
-            is_for_cursor=True,
-            facts=tuple(facts),
-            other_protocols=main.provider.other_protocols
-            or f"Point them at {main.title} itself, if it serves their protocol.",
-        )
-
-    def health(self) -> JsonObject:
-        return {"status": "ok"}
-
-    def look_around(self) -> None:
-        for route in self.routes.values():
-            enquiries.ask_for_balance(route, route.setup.held_key or "")
-            if route.name:
-                enquiries.ask_for_models(route, wait=False)
-
-    def with_settings(self, settings: Settings) -> "ChatBackend":
-        successor = ChatBackend(settings, self._limits, self.routes)
-        for name, route in self.routes.items():
-            if successor.routes.get(name) is not route:
-                route.pool.close()
-        return successor
-
-    def close(self) -> None:
-        for route in self.routes.values():
-            route.pool.close()
-
-    @staticmethod
-    def examine(settings: Settings, doctor: Doctor) -> None:
-        from .checks import examine
-
-        examine(settings, doctor)
-
-    def _attempts(self, cancellation: Cancellation) -> Attempts:
-        return Attempts(self._settings.repair_replies, self._limits, cancellation)
-
-    def _other_model(self, plan: Plan) -> str:
-        """One at another provider that this caller may use, and of the same family if there is one."""
-        caller = plan.request.caller
-        others = [
-            (family_of(model).name != plan.family.name, route.label(model))
-            for route in self.routes.values()
-            if route is not plan.route and not route.refusal_for(caller)
-            for model in route.models or route.learned.served_models
-        ]
-        return min(others, key=lambda other: other[0], default=(True, ""))[1]
+    def _model_info(self, name: str) -> ModelInfo:
+        parameters = (_THINKING_PARAMETER,) if self._settings.thinking_level else None
+        try:
+            route, model = names.named(name, self.offer)
+        except ProxyError:  # It is an alias whose provider is gone.
+            return ModelInfo(name, self.offer.routes[""].provider.name, parameters)
+        family = family_of(model.name)
+        window = _window(self.connections[route.name], model.name, family)
+        if not family.pattern:  # Nothing else is known of a model that fits no family.
+            return ModelInfo(name, route.provider.name, parameters, window, uses_tools=True)
+        describer = self._settings.vision_model or (names.FLASH if route.provider is DEEPSEEK else "")
+        takes_images = names.can_see(model.name, family, route) or names.names_a_model(describer or None)
+        max_output = min(family.max_output, window or family.max_output)
+        return ModelInfo(name, route.provider.name, parameters, window, max_output, True, True, takes_images)
 
 
-def _possible_thinking(
-    wanted: Thinking, request: ChatRequest, family: Family, label: str
-) -> tuple[Thinking, list[str]]:
-    """The thinking that this model can do for this request, and notes for the log."""
+def _connections(routes: Routes, timeout: float, earlier: ChatBackend | None) -> dict[str, Connection]:
+    """A connection is kept, with all that it knows, as long as it leads to the same account."""
+    kept = dict(earlier.connections) if earlier else {}
+    connections = {}
+    for name, route in routes.items():
+        old = kept[name].route if name in kept else None
+        is_same = old and (old.provider, old.url, old.held_key) == (route.provider, route.url, route.held_key)
+        connections[name] = kept.pop(name) if is_same else Connection(route, timeout)
+        connections[name].route, connections[name].pool.timeout = route, timeout
+    for connection in kept.values():
+        connection.pool.close()
+    return connections
+
+
+def _window(connection: Connection, model: str, family: Family) -> int:
+    """A server of one's own has whatever context it was started with."""
+    route = connection.route
+    usual = 0 if route.is_own_server and route.provider.is_own else family.window
+    return connection.lesson(model).window or connection.models.get(model) or usual
+
+
+def _with_marks(plan: Plan) -> Plan:
+    marks = (mark.partition(" ") for turn in plan.messages if turn.memo.marks for mark in turn.memo.marks)
+    return plan._replace(marks=frozenset(word for word, _, label in marks if label == plan.label))
+
+
+def _tell_if_nearly_full(plan: Plan, tell: Note) -> None:
+    """The count comes when the thinking block is closed, so the step after the first such one says it."""
+    turns = (message.memo.is_nearly_full for message in reversed(plan.messages) if message.role == "assistant")
+    if next(turns, False) and not any(turns) and plan.window:
+        tell(f"This chat has nearly filled the {plan.window:,} tokens that {plan.label} can read. Run /summarize soon.")
+
+
+def _possible_thinking(wanted: Thinking, request: ChatRequest, family: Family, label: str, note: Note) -> Thinking:
+    """The thinking that this model can do for this request."""
     is_forced = request.tool_choice in ("required", "named") and request.tool_choice not in family.tool_choices
     if wanted.enabled and is_forced and family.obeys_without_thinking:
-        note = f"thinking is off for this request, because {label} refuses it with a forced tool_choice"
-        return Thinking(enabled=False), [note]
+        note(f"thinking is off for this request, because {label} refuses it with a forced tool_choice")
+        return Thinking(enabled=False)
     if not wanted.enabled and family.thinking_off is None:
-        return Thinking(True, "low"), [f"{label} cannot stop thinking, so it thinks as little as it can"]
-    return wanted._replace(effort=EFFORTS.get(wanted.effort or "")), []
+        note(f"{label} cannot stop thinking, so it thinks as little as it can")
+        return Thinking(True, "low")
+    return wanted._replace(effort=EFFORTS.get(wanted.effort or ""))
 
 
 def _possible_parameters(parameters: JsonObject, family: Family) -> JsonObject:

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ...chat import Call, Image, Message, Plan
+from ...chat import Call, Image, Message
 from ...clients import custom_tools
-from ...models.providers import thinking_fields
+from ...models.families import EFFORT, Family
+from ...models.plan import Plan
+from ...models.providers import Provider
 from ...reasoning.fingerprints import without_random_part
 from ...system.jsontext import JsonObject, merged, parse, parse_object, utf8
-from .. import format_instruction
 
 _SIGNED_FORMATS = (None, "anthropic-claude-v1", "google-gemini-v1")  # A text of these is refused without its signature.
 _IMAGE_FOLLOWS = "[The image is in the next message.]"
@@ -19,7 +20,7 @@ _IMAGE_FOLLOWS = "[The image is in the next message.]"
 def body_of(plan: Plan) -> JsonObject:
     request, provider, family = plan.request, plan.route.provider, plan.family
     body: JsonObject = {"model": plan.model, **plan.parameters, "stream": request.stream}
-    if not provider.has_deepseeks_form:
+    if not provider.takes_any_field:
         body.pop("enable_thinking", None)  # We have read it, and some providers refuse a field that they do not know.
     body = merged(body, thinking_fields(provider, family, plan.model, plan.thinking.effort))
     max_tokens, has_schemas = plan.parameters.get("max_tokens") or provider.max_tokens, family.schemas == "openai"
@@ -34,10 +35,10 @@ def body_of(plan: Plan) -> JsonObject:
     body.update((name, value) for name, value in optional.items() if value)
     messages = plan.messages if family.sees_in_results else tuple(_with_images_after_results(plan.messages))
     items = [item for message in messages if (item := _message_json(message, plan))]
-    if instruction := format_instruction(request):
+    if instruction := request.format_instruction():
         opening = next((index for index, item in enumerate(items) if item["role"] != "system"), len(items))
         items.insert(opening, {"role": "system", "content": instruction})
-    return merged(body, plan.route.setup.extra_body) | {"messages": items}
+    return merged(body, plan.route.extra_body) | {"messages": items}
 
 
 def maker_of_details(plan: Plan) -> str:
@@ -67,7 +68,7 @@ def _message_json(message: Message, plan: Plan) -> JsonObject | None:
     if message.calls:
         calls = map(_with_json_arguments, message.calls) if provider.needs_json_arguments else message.calls
         item["tool_calls"] = [Call(_call_id(id, plan), name, arguments).as_json() for id, name, arguments in calls]
-    if message.server_tool_calls and provider.has_deepseeks_form:
+    if message.server_tool_calls and provider.hosted_tools:
         item["server_tool_calls"] = message.server_tool_calls
     if message.is_prefix:
         item["prefix"] = True
@@ -119,3 +120,29 @@ def _part_json(part: str | Image) -> JsonObject:
         return {"type": "file", "file_id": part.file_id}
     detail = {"detail": part.detail} if part.detail in ("low", "high", "auto") else {}
     return {"type": "image_url", "image_url": {"url": part.url, **detail}}
+
+
+def thinking_fields(provider: Provider, family: Family, model: str, effort: str | None) -> JsonObject:
+    """The fields that switch thinking on with one of our three efforts, or off if there is none."""
+    is_relayed = provider.relays is not None and re.match(provider.relays, family.name)
+    switches = family if is_relayed else provider
+    if effort is None:
+        return switches.thinking_off or {}
+    scales = (words for pattern, words in provider.efforts.items() if re.search(pattern, model, re.IGNORECASE))
+    words = family.efforts and next(scales, family.efforts)
+    fields = _filled(switches.thinking_on, words[("low", "high", "max").index(effort)] if words else "")
+    keeps_reasoning = provider.has_templates and family.template_fields
+    return merged(fields, {"chat_template_kwargs": family.template_fields}) if keeps_reasoning else fields
+
+
+def _filled(fields: JsonObject, effort: str) -> JsonObject:
+    """An object that held only the effort says `enabled` if there is none."""
+    filled: JsonObject = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            filled[name] = _filled(value, effort) or {"enabled": True}
+        elif value is not EFFORT:
+            filled[name] = value
+        elif effort:
+            filled[name] = effort
+    return filled

@@ -1,56 +1,42 @@
-"""What the proxy asks a provider beside chats: its models, and the account's balance. No request waits for these."""
+"""What the proxy asks a provider beside chats: its models, and the account's balance."""
 
 import re
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from typing import NamedTuple
 
-from ...errors import UpstreamError
-from ...models.providers import DEEPSEEK
-from ...models.routes import Balance, Route
+from ...models.routes import Route
 from ...system.connections import fetch
-from ...system.jsontext import as_text, member, members, parse_object
+from ...system.jsontext import JsonObject, as_text, member, members, parse_object
 from .refusals import refusal
 
-_MODELS_PAUSE = 30  # In seconds, between two questions.
-_BALANCE_PAUSE = 300
-_lock = threading.Lock()
+
+class Balance(NamedTuple):
+    """What is left in an account."""
+
+    amounts: tuple[tuple[float, str], ...]  # Each with its currency.
+    is_usable: bool
+    read_at: float
+
+    def __str__(self) -> str:
+        return ", ".join(f"{amount:,.2f} {currency}" for amount, currency in self.amounts)
 
 
-def ask_for_models(route: Route, wait: bool) -> None:
-    """Only a provider whose models the table does not know is asked."""
-
-    def ask() -> None:
-        with suppress(UpstreamError):
-            route.learned.served_models = tuple(served_models(route, route.setup.held_key or "", timeout=5))
-
-    if not route.models and wait:
-        ask()
-    elif not route.models:
-        _now_and_then(route, "models", _MODELS_PAUSE, ask)
-
-
-def ask_for_balance(route: Route, api_key: str) -> None:
-    """A forwarded API key is kept only until the answer has come."""
-
-    def ask() -> None:
-        with suppress(UpstreamError):  # The last balance stands, with the time at which it was read.
-            route.learned.balance = balance(route, api_key) or route.learned.balance
-
-    if route.provider is DEEPSEEK and api_key:
-        _now_and_then(route, "balance", _BALANCE_PAUSE, ask)
-
-
-def served_models(route: Route, api_key: str, timeout: float = 20) -> list[str]:
-    """The names in the provider's own list, or none if it has no list."""
+def served_models(route: Route, api_key: str, timeout: float = 20) -> dict[str, int]:
+    """The provider's own list, which is empty if it has none."""
     return listed_models(_get(route, f"{route.url}/models", api_key, timeout))
 
 
-def listed_models(body: bytes) -> list[str]:
-    """The names in an answer to /models. Together sends a bare array."""
+def listed_models(body: bytes) -> dict[str, int]:
+    """Each name in an answer to /models, with its window or 0. Together sends a bare array."""
     listing = parse_object(f'{{"data":{body.decode(errors="replace")}}}')
-    return [as_text(item.get("id")) for item in members(listing, "data") or members(member(listing, "data"), "data")]
+    items = members(listing, "data") or members(member(listing, "data"), "data")
+    return {as_text(item.get("id")): _window(item) for item in items}
+
+
+def _window(item: JsonObject) -> int:
+    """vLLM and SGLang use the first field, gateways the second, and llama.cpp the third."""
+    sizes = (item.get("max_model_len"), item.get("context_length"), member(item, "meta").get("n_ctx"))
+    return next((size for size in sizes if type(size) is int and size > 0), 0)
 
 
 def balance(route: Route, api_key: str) -> Balance | None:
@@ -69,11 +55,3 @@ def _get(route: Route, url: str, api_key: str, timeout: float) -> bytes:
     if response.status not in (200, 404):
         raise refusal(response.status, body, route)
     return body if response.status == 200 else b""
-
-
-def _now_and_then(route: Route, question: str, pause: float, ask: Callable[[], None]) -> None:
-    with _lock:
-        if time.time() - route.learned.asked_at.get(question, 0) < pause:
-            return
-        route.learned.asked_at[question] = time.time()
-    threading.Thread(target=ask, daemon=True).start()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from ...chat import CallPiece, Delta
+from ...chat import CallPiece, Delta, Note, ignore
 from ...errors import UpstreamError
 from ...models.families import Family
 from ...models.routes import Route
@@ -78,7 +78,7 @@ def read_whole(blocks: Iterable[bytes]) -> Iterator[Any]:
 class StreamReader:
     """Turns the events of one attempt into regular Deltas."""
 
-    def __init__(self, route: Route, family: Family, is_whole: bool) -> None:
+    def __init__(self, route: Route, family: Family, is_whole: bool, note: Note = ignore) -> None:
         self.finish = ""  # As the provider sent it. It is passed on when the usage has come too.
         self._route = route
         self._family = family
@@ -90,7 +90,8 @@ class StreamReader:
         self._ids: list[str] = []
         self._names: list[str] = []
         self._positions: dict[int | None, int] = {}  # By the provider's index: the call that it last meant.
-        self._notes: list[str] = []
+        self._arguments: list[list[str]] = []
+        self._note = note
 
     def read(self, blocks: Iterable[bytes]) -> Iterator[Delta]:
         """Keep-alives and empty deltas yield nothing, so whatever is yielded is progress."""
@@ -98,9 +99,9 @@ class StreamReader:
             for event in (read_whole if self._is_whole else read_events)(blocks):
                 if event is None:
                     # A gateway may send [DONE] after a cut, but a single usage comes only when the model has ended.
-                    if not self.finish and self._has_answer and self._is_usage_final:
-                        self.finish = "stop"
-                        self._notes.append("added the missing finish reason")
+                    if not self.finish and self._has_answer and self._is_usage_final and self._has_whole_calls():
+                        self.finish = "tool_calls" if self._ids else "stop"
+                        self._note("added the missing finish reason")
                 elif delta := self._delta(event):
                     yield delta
                 if self.finish in BROKEN_FINISHES:
@@ -158,9 +159,14 @@ class StreamReader:
         finish = _FINISH_SYNONYMS.get(self.finish, self.finish)
         if finish in ("stop", "tool_calls"):  # A client's tool loop goes by this word, and not by the calls.
             finish = "tool_calls" if self._ids else "stop"
-        if finish != self.finish and not self._notes:
-            self._notes.append(f"the finish reason {self.finish} became {finish}")
-        return delta._replace(finish=finish, usage=self._usage, note="; ".join(dict.fromkeys(self._notes)))
+        if finish != self.finish:
+            self._note(f"the finish reason {self.finish} became {finish}")
+        return delta._replace(finish=finish, usage=self._usage)
+
+    def _has_whole_calls(self) -> bool:
+        """A gateway may add its own count of usage to a stream that was cut inside a call."""
+        texts = ("".join(pieces).strip() for pieces in self._arguments)
+        return all(parse_object(text) or "".join(text.split()) == "{}" for text in texts)
 
     def _piece(self, call: Any) -> CallPiece:
         function = call.get("function") or {}
@@ -173,20 +179,18 @@ class StreamReader:
             position, is_another = self._ids.index(id), False
         if is_new := position is None or is_another or self._is_whole:
             if is_another and index is not None:
-                self._notes.append("separated calls that had the same index")
+                self._note("separated calls that had the same index")
             self._ids.append(id or new_call_id(len(self._ids)))
             self._names.append("")
+            self._arguments.append([])
         position = len(self._ids) - 1 if is_new or position is None else position
         self._positions[index] = position
         name = "" if self._names[position] else name
         self._names[position] += name
         id = self._ids[position] if is_new else ""
-        return CallPiece(
-            position,
-            with_random_part(id) if id and self._family.counts_ids else id,
-            name,
-            as_text(function.get("arguments")),
-        )
+        arguments = as_text(function.get("arguments"))
+        self._arguments[position].append(arguments)
+        return CallPiece(position, with_random_part(id) if id and self._family.counts_ids else id, name, arguments)
 
     def _begins_another_call(self, position: int, index: int | None, id: str, name: str) -> bool:
         """Some providers repeat the id and the name on every piece, and some make up a new id each time."""

@@ -2,24 +2,25 @@
 
 import hashlib
 import re
-from collections.abc import Container, Mapping
-from dataclasses import replace
+from collections.abc import Container, Iterator, Mapping
 
-from ...chat import Call, Message, Plan, Tool, Toolset
+from ...chat import Call, Delta, Message, Note, Tool
 from ...clients import custom_tools
+from ...errors import UpstreamError
+from ...models.plan import Plan, Toolset
+from ...outcome import Outcome
 from ...system.jsontext import JsonObject, as_text, utf8
 from .schemas import can_be_strict, moonshot_flavoured, valid_parameters
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
-_DEEPSEEKS_OWN_TOOLS = ("deepseek_web_search", "deepseek_read_url")
 
 
-def with_tools(plan: Plan) -> Plan:
-    request, has_deepseeks_form = plan.request, plan.route.provider.has_deepseeks_form
+def with_tools(plan: Plan, note: Note) -> Plan:
+    request = plan.request
     taken = {tool.name for tool in request.tools}
     names = {tool.name: legal_name(tool.name, taken) for tool in request.tools}
     custom = frozenset(names[tool.name] for tool in request.tools if tool.is_custom)
-    choice, allowed, notes = _possible_choice(plan)
+    choice, allowed = _possible_choice(plan, note)
     functions = {tool.name: _function(tool, names[tool.name], plan.family.schemas) for tool in request.tools}
     if plan.family.schemas != "openai" and any(tool.strict for tool in request.tools):
         # DeepSeek refuses `strict` in JSON mode, and on only some of the tools. So one tool decides for all.
@@ -31,14 +32,12 @@ def with_tools(plan: Plan) -> Plan:
         ):
             functions = {name: function | {"strict": True} for name, function in functions.items()}
         else:
-            notes.append("left out `strict`, which is sent only on all tools, for simple schemas, outside JSON mode")
+            note("left out `strict`, which is sent only on all tools, for simple schemas, outside JSON mode")
     definitions = [{"type": "function", "function": functions[name]} for name in functions if name in allowed]
-    own = _DEEPSEEKS_OWN_TOOLS if has_deepseeks_form else ()
+    own = plan.route.provider.hosted_tools
     definitions += [tool for tool in request.server_tools if tool.get("type") in own]
     if left_out := [as_text(tool.get("type"))[:64] for tool in request.server_tools if tool.get("type") not in own]:
-        notes.append(f"left out tools that only their maker can run: {', '.join(left_out[:10])}")
-    if plan.parameters.get("parallel_tool_calls") is False and functions and has_deepseeks_form:
-        notes.append("DeepSeek ignores `parallel_tool_calls: false`")
+        note(f"left out tools that only their maker can run: {', '.join(left_out[:10])}")
     named = choice == "named" and {"type": "function", "function": {"name": names[request.forced_tool]}}
     offered = () if choice == "none" else [request.forced_tool] if request.forced_tool else allowed
     tools = Toolset(
@@ -49,21 +48,47 @@ def with_tools(plan: Plan) -> Plan:
         custom,
     )
     messages = tuple([_as_made(message, names, custom) if message.calls else message for message in plan.messages])
-    return replace(plan, messages=messages, tools=tools, notes=(*plan.notes, *notes))
+    return plan._replace(messages=messages, tools=tools)
 
 
-def _possible_choice(plan: Plan) -> tuple[str | None, frozenset[str], list[str]]:
-    """The choice, the tools to offer, and notes. A model that refuses a choice gets only what that allows."""
+def _possible_choice(plan: Plan, note: Note) -> tuple[str | None, frozenset[str]]:
+    """The choice, and the tools to offer. A model that refuses a choice gets only what that allows."""
     request, family = plan.request, plan.family
     choice = request.tool_choice
     if choice is None or choice in family.tool_choices or (family.obeys_without_thinking and not plan.thinking.enabled):
-        return choice, request.allowed_tools, []
+        return choice, request.allowed_tools
     if choice == "none":
-        return None, frozenset(), []
+        return None, frozenset()
     allowed = frozenset([request.forced_tool]) if request.forced_tool else request.allowed_tools
     if "required" in family.tool_choices:
-        return "required", allowed, []
-    return "auto", allowed, [f"{plan.label} cannot be forced to call a tool, so it decides that itself"]
+        return "required", allowed
+    note(f"{plan.label} cannot be forced to call a tool, so it is only offered one")
+    return "auto", allowed
+
+
+def only_first_call(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Iterator[Delta]:
+    """Several providers ignore `parallel_tool_calls: false`. The model makes the other calls again if it needs them."""
+
+    def without_later_calls(delta: Delta) -> Delta:
+        first = tuple(piece for piece in delta.calls if piece.position == 0)
+        if first != delta.calls:
+            outcome.note("passed on only the first call, because the client has set `parallel_tool_calls: false`")
+        return delta._replace(calls=first)
+
+    return map(without_later_calls, deltas) if plan.parameters.get("parallel_tool_calls") is False else deltas
+
+
+def require_call(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Iterator[Delta]:
+    """A client that has demanded a call would take an answer without one for a whole one."""
+
+    def checked(delta: Delta) -> Delta:
+        if delta.finish == "stop":
+            message = f"{plan.label} made no tool call, although `tool_choice` demands one. Ask for the call in the"
+            message += " prompt too, or choose a model that can be forced."
+            raise UpstreamError(message, transient=False, usage=delta.usage)
+        return delta
+
+    return map(checked, deltas) if plan.request.tool_choice in ("required", "named") else deltas
 
 
 def legal_name(name: str, taken: Container[str] = ()) -> str:

@@ -1,22 +1,18 @@
 """Decides the proxy's state, and what the user must do about it. The page, `status` and `doctor` only show this."""
 
 import re
-from collections.abc import Iterator, Sequence
-from datetime import date
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...backends.completions.connection import Connection
 from ...errors import config_command
-from ...models.names import route_of
 from ...models.providers import PROVIDERS
-from ...models.routes import Route
+from ...settings.routes import routes_of
 from ...system.jsontext import JsonObject
 from ...usage.budget import WARNING_SHARE
 from ...usage.costs import dollars
-from ..listener import Service
+from ..service import Service
 
-WARNING_DAYS = 3  # A balance that lasts for fewer days gets a warning.
-_PACE_DAYS = 7
-_PER_DOLLAR = {"USD": 1.0, "CNY": 6.8}  # DeepSeek's two price lists have this ratio.
 _KNOWN_PAGES = {page for provider in PROVIDERS for page in (provider.keys_page, provider.top_up_page)}
 _HOUR, _UNTIL_OVER = 3600, float("inf")
 # For each cause of a failure: its title, and how long it is shown if no later request shows that it is over.
@@ -48,26 +44,16 @@ def verdict(state: JsonObject, service: Service) -> JsonObject:
     return {"notices": notices, "state": {"tone": tone, "words": words}}
 
 
-def balance_of(route: Route, service: Service, usage: Sequence[JsonObject]) -> JsonObject | None:
-    """What is left at this provider, and for how many days that lasts at the pace of the last week."""
-    if not (balance := route.learned.balance):
+def balance_of(connection: Connection) -> JsonObject | None:
+    """What is left at this provider."""
+    if not (balance := connection.balance):
         return None
-    today, routes = date.fromisoformat(service.accountant.ledger.today()), service.backend.routes
-    own = [
-        ((today - date.fromisoformat(row["day"])).days, row["cost_usd"])
-        for row in usage
-        if route_of(row["model"], routes) is route
-    ]
-    week = [(age, cost) for age, cost in own if 0 <= age < _PACE_DAYS and cost]
-    pace = sum(cost for _, cost in week) / (1 + max(age for age, _ in week)) if week else 0
-    values = [amount / _PER_DOLLAR[currency] for amount, currency in balance.amounts if currency in _PER_DOLLAR]
     return {
-        "provider": route.title,
+        "provider": connection.route.title,
         "amount": str(balance),
         "is_usable": balance.is_usable,
         "read_at": balance.read_at,
-        "days_left": max(sum(values), 0) / pace if pace and values else None,
-        "top_up_page": route.provider.top_up_page,
+        "top_up_page": connection.route.provider.top_up_page,
     }
 
 
@@ -104,10 +90,11 @@ def _of_the_tunnel(state: JsonObject, service: Service) -> Iterator[Notice]:
 
 
 def _of_failures(service: Service) -> Iterator[Notice]:
-    now, routes = service.accountant.ledger.clock(), service.backend.routes
+    now, routes = service.accountant.ledger.clock(), routes_of(service.settings)
     for cause, message, at, route in reversed(service.accountant.activity.failures.copy().values()):
         title, lifetime = _FAILURES[cause]
-        balance = route.learned.balance if route and cause == "money" else None
+        connection = service.connections.get(route.name) if route else None
+        balance = connection.balance if connection and cause == "money" else None
         # A balance that is empty says the same better, and one that was read much later may say that it is over.
         is_superseded = balance and (not balance.is_usable or balance.read_at > at + 60)
         if now - at < lifetime and not is_superseded and (not route or routes.get(route.name) == route):
@@ -133,20 +120,9 @@ def _of_money(state: JsonObject) -> Iterator[Notice]:
         advice = f"There is no price for {', '.join(unpriced)}. Add one with prices_path."
         yield Notice("warn", "The budget does not count all requests", advice, "failure")
     for balance in state["balances"]:
-        left, top_up, days = (
-            f"{balance['amount']} is left",
-            f"Top up at {balance['top_up_page']}.",
-            balance["days_left"],
-        )
         if not balance["is_usable"]:
-            yield Notice("bad", _FAILURES["money"][0].format(balance["provider"]), f"{left}. {top_up}")
-        elif days is not None and days < WARNING_DAYS:
-            lasts = "less than a day" if days < 1 else f"about {days:.0f} day(s)"
-            yield Notice(
-                "warn",
-                f"The {balance['provider']} balance is running out",
-                f"{left}, which lasts {lasts} at the pace of the last week. {top_up}",
-            )
+            advice = f"{balance['amount']} is left. Top up at {balance['top_up_page']}."
+            yield Notice("bad", _FAILURES["money"][0].format(balance["provider"]), advice)
 
 
 def _activity(state: JsonObject) -> tuple[str, str]:

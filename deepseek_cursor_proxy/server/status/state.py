@@ -12,7 +12,8 @@ from ...usage.budget import WARNING_SHARE
 from ...usage.caches import CAUSES
 from ...usage.ledger import MAX_ROWS, Ledger
 from ..connection import JSON
-from ..listener import Server, Service
+from ..listener import Server
+from ..service import Service
 from . import notices
 
 HEADERS = {
@@ -39,15 +40,15 @@ def resource(name: str, server: Server, service: Service, local_url: str) -> tup
 
 
 def _state(server: Server, service: Service, local_url: str, listed_chats: int) -> JsonObject:
-    settings, backend, accountant, tunnel = service.settings, service.backend, service.accountant, server.tunnel_state()
+    settings, accountant, tunnel = service.settings, service.accountant, server.tunnel_state()
     if tunnel["state"] == "off" and settings.tunnel != "none":  # The server listens before the tunnel is started.
         tunnel = tunnel | {"kind": settings.tunnel, "state": "starting"}
     url = local_url if tunnel["state"] == "off" else tunnel["url"]  # Cursor cannot use the local one.
-    backend.look_around()
+    service.look_around()
     with suppress(SetupError):
         service.gate.token()  # After --reset-access this makes the new one, which `status` then reads from its file.
-    description, activity, totals = backend.describe(), accountant.activity, _totals(accountant.ledger, listed_chats)
-    balances = (notices.balance_of(route, service, totals.get("usage", ())) for route in backend.routes.values())
+    description, activity, totals = service.describe(), accountant.activity, _totals(accountant.ledger, listed_chats)
+    balances = map(notices.balance_of, service.connections.values())
     return {
         "version": __version__,
         **{name: getattr(description, name) for name in ("provider", "models", "model_hint", "is_for_cursor")},
@@ -55,7 +56,7 @@ def _state(server: Server, service: Service, local_url: str, listed_chats: int) 
         "reloads_config": settings.reload_config,
         "is_stopping": server.is_stopping,
         "settings_problem": server.settings_problem,
-        "health": backend.health(),
+        "health": service.health(),
         "tunnel": tunnel,
         "base_url": url and f"{url}/v1",
         "local_url": f"{local_url}/v1",

@@ -5,19 +5,46 @@ the *cut*, which is the last turn that lost its reasoning. So later steps make t
 """
 
 from binascii import crc32
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator
 
-from ....chat import Memo, Message, Plan, last_user_message
-from ....errors import UpstreamError
+from ....chat import last_user_message
+from ....errors import counted
+from ....models.plan import Plan
+from ....outcome import Attempt, Outcome
 from ....system.jsontext import utf8
 from ..refusals import context_sizes
-from .refused import Retry, with_less_reasoning
+from .retry import Retry
 
 _HEADROOM = 0.2  # The share of the prompt to free beyond what is needed, so that one cut lasts for many steps.
+_AMPLE_ROOM = 32_000  # In tokens. With less, a whole answer is worth more than old reasoning.
+_LAST_ROOM = 2000  # With fewer tokens, the model would be cut off while it thinks.
 
 
-def after_overflow(plan: Plan, error: UpstreamError) -> Retry | None:
-    if error.cause != "context":
+def use_ample_room(attempt: Attempt, outcome: Outcome) -> Retry | None:
+    return _with_room_left(attempt, _AMPLE_ROOM)
+
+
+def use_last_room(attempt: Attempt, outcome: Outcome) -> Retry | None:
+    return _with_room_left(attempt, _LAST_ROOM)
+
+
+def _with_room_left(attempt: Attempt, least: int) -> Retry | None:
+    """The chat itself fits, but not together with the room that `max_tokens` asks for."""
+    error, plan = attempt.failure, attempt.asked
+    if not error or error.cause != "context" or "max_tokens" in plan.route.extra_body:  # That wins over ours.
+        return None
+    context, prompt = context_sizes(error.message)
+    room = context - prompt
+    if not least <= room < attempt.body.get("max_tokens", room + 1):
+        return None
+    note = f"sent again with max_tokens {room}, which is the room left in the context"
+    return Retry(note, plan._replace(parameters=plan.parameters | {"max_tokens": room}))
+
+
+def cut_oldest(attempt: Attempt, outcome: Outcome) -> Retry | None:
+    error, plan = attempt.failure, attempt.asked
+    if not error or error.cause != "context":
         return None
     already = _cut_of(plan)
     older = plan.messages[: max(last_user_message(plan.messages), 0)]
@@ -27,26 +54,28 @@ def after_overflow(plan: Plan, error: UpstreamError) -> Retry | None:
         if at > already and turn.is_restored and turn.reasoning
     ]
     # Tokens are taken to be in step with bytes. If that frees too few, the next refusal cuts more.
-    size = sum(len(utf8(text)) for text in with_cut(plan)[0].texts())
+    size = sum(len(utf8(text)) for text in attempt.plan.texts())
     limit, needed = context_sizes(error.message)
     excess = size * (1 - limit / needed) if 0 < limit < needed else 0
     if not spare or sum(length for _, length in spare) < excess / 2:
         return None
     wanted = excess + _HEADROOM * size
     cut = next((at for at, length in spare if (wanted := wanted - length) <= 0), spare[-1][0])
-    return Retry("sent again with less of the oldest reasoning, because the context was full", replace(plan, cut=cut))
+    return Retry("sent again with less of the oldest reasoning, because the context was full", plan._replace(cut=cut))
 
 
-def with_cut(plan: Plan) -> tuple[Plan, Memo | None]:
-    """The plan without the restored reasoning up to its cut, and what the reply must remember of that."""
-    if (cut := _cut_of(plan)) < 0:
-        return plan, None
+def keep_cut(plan: Plan, outcome: Outcome) -> Plan:
+    """The plan without the restored reasoning up to its cut, and with the cut's name for the reply to remember."""
+    cut = _cut_of(plan)
+    if cut < 0:
+        return plan
     messages, count = list(plan.messages), 0
     for at, turn in enumerate(messages[: cut + 1]):
         if turn.is_restored and turn.reasoning:
-            messages[at], count = with_less_reasoning(turn, ""), count + 1
-    notes = (*plan.notes, f"the reasoning of the {count} oldest turn(s) is left out, so that the chat fits the context")
-    return replace(plan, messages=tuple(messages), notes=notes), Memo(cut=_name_of(plan.messages[cut], plan))
+            messages[at], count = turn.with_less_reasoning(""), count + 1
+    outcome.note(f"the reasoning of the oldest {counted(count, 'turn')} is left out, so that the chat fits the context")
+    name = next(name for at, name in _names(plan) if at == cut)
+    return plan._replace(messages=tuple(messages), memo=plan.memo._replace(cut=name))
 
 
 def _cut_of(plan: Plan) -> int:
@@ -54,11 +83,15 @@ def _cut_of(plan: Plan) -> int:
     if plan.cut is not None:
         return plan.cut
     cuts = (turn.memo.cut for turn in reversed(plan.messages) if turn.memo.cut)
-    if not (name := next((cut for cut in cuts if cut.rpartition(" ")[0] == plan.label), "")):
-        return -1
-    return next((at for at, turn in enumerate(plan.messages) if turn.is_restored and _name_of(turn, plan) == name), -1)
+    wanted = next((cut for cut in cuts if cut.rpartition(" ")[0] == plan.label), "")
+    return next((at for at, name in _names(plan) if name == wanted), -1) if wanted else -1
 
 
-def _name_of(cut: Message, plan: Plan) -> str:
-    checksum = crc32(utf8("\0".join((cut.reasoning or "", *(call.id for call in cut.calls)))))
-    return f"{plan.label} {checksum:08x}"
+def _names(plan: Plan) -> Iterator[tuple[int, str]]:
+    """The index and the name of each restored turn. Reasoning such as "Done." recurs, so a name says which time."""
+    seen = Counter[int]()
+    for at, turn in enumerate(plan.messages):
+        if turn.is_restored:
+            checksum = crc32(utf8("\0".join((turn.reasoning or "", *(call.id for call in turn.calls)))))
+            seen[checksum] += 1
+            yield at, f"{plan.label} {checksum:08x}" + (f"#{seen[checksum]}" if seen[checksum] > 1 else "")

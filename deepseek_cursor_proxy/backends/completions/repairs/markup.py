@@ -16,12 +16,14 @@ A file can hold such a block too, and the model may quote it. So text that the m
 
 import html
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from io import StringIO
 from urllib.parse import unquote
 
-from ....chat import CallPiece, Delta
-from ....errors import ProxyError
+from ....chat import CallPiece, Delta, Note, ignore
+from ....errors import ProxyError, counted
+from ....models.plan import Plan
+from ....outcome import Outcome
 from ....system.jsontext import JsonObject, parse, parse_object, to_text
 from ..stream import new_call_id
 
@@ -61,7 +63,15 @@ _QUOTE_PAIRS = (
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
 
 
-def with_leaked_calls(deltas: Iterable[Delta], offered: Collection[str], chat: Iterable[str] = ()) -> Iterator[Delta]:
+def recover_leaked_calls(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Iterator[Delta]:
+    # What the model has read in an image cannot be checked, so markup may then be a quote of that.
+    may_leak = plan.family.is_repaired and plan.family.leaks_markup and not any(one.parts for one in plan.messages)
+    return with_leaked_calls(deltas, plan.tools.offered if may_leak else (), plan.texts, outcome.note)
+
+
+def with_leaked_calls(
+    deltas: Iterable[Delta], offered: Collection[str], chat: Callable[[], Iterable[str]] = tuple, note: Note = ignore
+) -> Iterator[Delta]:
     """A block becomes calls only if it is whole, ends the turn, names `offered` tools and is not in the `chat`."""
     reasoning, answer = _Text(offered), _Text(offered)
     has_calls = False
@@ -76,14 +86,15 @@ def with_leaked_calls(deltas: Iterable[Delta], offered: Collection[str], chat: I
             if delta.finish:
                 source = answer if answer.is_holding or answer.passed().strip() else reasoning
                 calls = source.calls() if delta.finish == "stop" and not has_calls else []
-                if calls and _was_read(calls, chat):
-                    delta = delta.with_note("DSML tool markup stayed text, because the chat already holds those calls")
+                if calls and _was_read(calls, chat()):
+                    note("DSML tool markup stayed text, because the chat already holds those calls")
                 elif calls:
+                    note(f"made {counted(len(calls), 'call')} from leaked DSML markup")
                     delta = _with_calls(delta, calls)
                     source.forget()
                 thought, text = thought + reasoning.release(), text + answer.release()
                 if not calls and _ANY_TAG.search(source.passed()):
-                    delta = delta.with_note("the answer holds DSML tool markup as text, and was passed on as it is")
+                    note("the answer holds DSML tool markup as text, and was passed on as it is")
             # A delta whose text is held back is yielded all the same, because it shows that the model is working.
             yield (
                 delta
@@ -100,8 +111,7 @@ def _with_calls(finish: Delta, calls: list[tuple[str, JsonObject]]) -> Delta:
     for position, (name, arguments) in enumerate(calls):
         members = ", ".join(f"{to_text(parameter)}: {value}" for parameter, value in arguments.items())
         pieces.append(CallPiece(position, new_call_id(position), name, f"{{{members}}}"))
-    note = f"made {len(calls)} call(s) from leaked DSML markup"
-    return finish._replace(calls=tuple(pieces), finish="tool_calls").with_note(note)
+    return finish._replace(calls=tuple(pieces), finish="tool_calls")
 
 
 class _Block:

@@ -1,0 +1,131 @@
+"""What lives long for one route: its sockets, and what it has told us. It outlives a change of the settings."""
+
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...chat import Caller, Deltas, Note
+from ...errors import ProxyError, UpstreamError
+from ...models.plan import Lesson, Plan
+from ...models.providers import DEEPSEEK
+from ...models.routes import Route
+from ...outcome import Attempt
+from ...reasoning.fingerprints import typed_words
+from ...system.cancellation import Cancellation
+from ...system.connections import Pool
+from ...system.jsontext import encode
+from . import enquiries
+from .enquiries import Balance
+from .refusals import refusal
+from .stream import StreamReader
+
+# These are in seconds.
+LESSON_LIFETIME = 3600  # A gateway's limit may be that of whichever host was up.
+MODELS_PAUSE = 30  # Between two questions.
+BALANCE_PAUSE = 300
+_AFTER_FINISH = 5  # Only the usage and [DONE] are still to come.
+
+
+class Diversion(NamedTuple):
+    """A route's chats are going to its fallback."""
+
+    model: str  # The fallback's label.
+    since: float
+    failed_at: float  # When the route itself last failed.
+    used_at: float
+
+
+class Connection:
+    """Each value is replaced whole, so any thread may read it."""
+
+    def __init__(self, route: Route, timeout: float) -> None:
+        self.route = route
+        self.pool = Pool(route.url, timeout)
+        self.has_answered = False
+        self.refuses_retired_names = route.provider is DEEPSEEK
+        self.models: dict[str, int] = {}  # Each name that it has listed since the start, with its window or 0.
+        self.balance: Balance | None = None
+        self.balance_refusal: UpstreamError | None = None  # Why the last question got no balance.
+        self.diversions: dict[bytes, Diversion] = {}  # By owner, because one's empty account is not another's.
+        self._lessons: dict[str, tuple[Lesson, float]] = {}  # By model, each with the time at which it expires.
+        self._asked_at: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def exchange(self, attempt: Attempt, cancellation: Cancellation, note: Note) -> Deltas:
+        """One HTTP request, and its answer as deltas."""
+        plan, route, reader = attempt.plan, attempt.plan.route, None
+        # The user's first typed words stay the same while a client edits the context around them.
+        typed = (typed_words(message) for message in plan.messages if message.role == "user")
+        opening = next(filter(None, typed), "") if route.provider.session_header else ""
+        headers = route.headers(route.api_key_for(plan.request.caller), opening)
+        try:
+            with self.pool.request(
+                "POST", "/chat/completions", headers, encode(attempt.body), cancellation
+            ) as exchange:
+                response = exchange.response
+                if response.status != 200:
+                    raise refusal(response.status, exchange.body(), route, response.getheader("Retry-After"))
+                attempt.is_accepted = True
+                is_whole = not plan.request.stream or "json" in (response.getheader("Content-Type") or "")
+                reader = StreamReader(route, plan.family, is_whole, note)
+                for delta in reader.read(exchange.blocks()):
+                    yield delta
+                    if reader.finish:
+                        exchange.expect_end_within(_AFTER_FINISH)
+        except ProxyError as error:
+            if not (reader and reader.finish):  # After its finish, an answer is whole.
+                if reader and error.__cause__:  # The network's failures name only an address.
+                    error.message = f"{route.title} did not finish {plan.model}'s answer. {error}"
+                raise
+        assert reader
+        yield from reader.ending()
+
+    def lesson(self, model: str) -> Lesson:
+        lesson, expires_at = self._lessons.get(model, (Lesson(), 0))
+        return lesson if time.time() < expires_at else Lesson()
+
+    def note_answer(self, plan: Plan, tell: Note) -> None:
+        """The model has begun to answer, so the provider has accepted whatever was mended."""
+        self.has_answered = True
+        if plan.lesson != Lesson() and plan.lesson != self.lesson(plan.model):
+            self._lessons[plan.model] = (plan.lesson, time.time() + LESSON_LIFETIME)
+        if plan.model != plan.request.model.name:
+            self.refuses_retired_names = True
+        if plan.is_fallback and plan.spare:
+            tell(f"{plan.label} answers in place of {plan.spare.label}, which has failed.")
+
+    def listed(self, caller: Caller) -> Collection[str]:
+        """The names that it lists. This waits for them only while it has listed none."""
+        if not self.models and not self.route.refusal_for(caller):
+            self._read_models(self.route.api_key_for(caller))
+        self.ask_for_models(caller)
+        return self.models
+
+    def ask_for_models(self, caller: Caller = Caller()) -> None:  # noqa: B008
+        self._in_background("models", MODELS_PAUSE, self._read_models, caller)
+
+    def ask_for_balance(self, caller: Caller = Caller(), is_urgent: bool = False) -> None:  # noqa: B008
+        """It is urgent when a chat has shown that the last reading is out of date."""
+        if self.route.provider is DEEPSEEK:  # A gateway's balance may be in other units, or someone else's.
+            self._in_background("balance", 0 if is_urgent else BALANCE_PAUSE, self._read_balance, caller)
+
+    def _in_background(self, question: str, pause: float, read: Callable[[str], None], caller: Caller) -> None:
+        """A forwarded API key is kept only until the answer has come."""
+        with self._lock:
+            if time.time() - self._asked_at.get(question, 0) < pause or self.route.refusal_for(caller):
+                return
+            self._asked_at[question] = time.time()
+        threading.Thread(target=read, args=(self.route.api_key_for(caller),), daemon=True).start()
+
+    def _read_models(self, api_key: str) -> None:
+        self._asked_at["models"] = time.time()
+        with suppress(UpstreamError):
+            self.models = self.models | enquiries.served_models(self.route, api_key, timeout=5)
+
+    def _read_balance(self, api_key: str) -> None:
+        try:
+            self.balance, self.balance_refusal = enquiries.balance(self.route, api_key) or self.balance, None
+        except UpstreamError as error:  # The last balance stands, with the time at which it was read.
+            self.balance_refusal = error.with_traceback(None)

@@ -1,0 +1,62 @@
+"""What a fallback means from one step of a chat to the next. repairs/outages.py makes the switch within a request."""
+
+import time
+
+from ...errors import UpstreamError, config_command
+from ...models.plan import Plan
+from ...outcome import Outcome
+from ...reasoning.fingerprints import typed_words
+from .connection import Diversion
+from .repairs.outages import is_outage
+
+STAY_SECONDS = 300  # For this long after a provider has failed, its chats go straight to its fallback.
+
+
+def with_chat_of(plan: Plan, spare: Plan) -> Plan:
+    """The spare with the plan's restored messages. A model that thinks wants at least "" on every turn."""
+    messages = plan.messages
+    if spare.thinking.enabled and not plan.thinking.enabled:
+        messages = tuple(
+            one._replace(reasoning=one.reasoning or "") if one.role == "assistant" else one for one in messages
+        )
+    return spare._replace(messages=messages, is_fallback=True, memo=spare.memo._replace(is_by_fallback=True))
+
+
+def first_of(plan: Plan, spare: Plan, diversion: Diversion | None) -> Plan:
+    """The one to try first, with the other as its spare. Each switch loses a context cache, so few are made."""
+    has_just_failed = diversion and time.time() - diversion.failed_at < STAY_SECONDS
+    if has_just_failed or _is_fallbacks_round(plan):
+        return spare._replace(spare=plan)
+    return plan._replace(spare=spare)
+
+
+def _is_fallbacks_round(plan: Plan) -> bool:
+    """Whether the fallback made the last turn, and the user has typed nothing since."""
+    for message in reversed(plan.messages):
+        if message.role == "assistant" or (message.role == "user" and typed_words(message)):
+            return message.memo.is_by_fallback
+    return False
+
+
+def note_who_answered(outcome: Outcome, diversions: dict[bytes, Diversion], owner: bytes) -> None:
+    answering, known, now = outcome.answering, diversions.get(owner), time.time()
+    has_failed = any(attempt.failure and not attempt.plan.is_fallback for attempt in outcome.attempts)
+    if answering and answering.plan.is_fallback:
+        outcome.note(f"{answering.plan.label} answered as the fallback")
+        if has_failed or known:
+            failed_at = known.failed_at if known and not has_failed else now
+            diversions[owner] = Diversion(answering.plan.label, known.since if known else now, failed_at, now)
+    elif answering and not answering.error:
+        diversions.pop(owner, None)
+
+
+def explained(error: UpstreamError, outcome: Outcome) -> UpstreamError:
+    """The error that ends a request: that of the user's own choice, with the fallback's, or with how to name one."""
+    last = {attempt.plan.is_fallback: attempt for attempt in outcome.attempts if attempt.failure}
+    if len(last) == 2 and (first := last[False].failure) and not outcome.attempts[-1].reply.has_text:
+        error = first
+        error.message += f" Its fallback, {last[True].plan.label}, has failed too: {last[True].failure}"
+    elif False in last and is_outage(error) and not (route := last[False].plan.route).fallback_model:
+        advice = config_command(route.setting("fallback_model"), "MODEL")
+        error.message += f" To have another provider's model take over in an outage, run {advice}."
+    return error

@@ -19,6 +19,7 @@ class Watched(ProxyTest):
         self.config.parent.mkdir(exist_ok=True)
         self.config.write_text(text)
         flags = {"config": str(self.config), "port": "0", "tunnel": "none", "base_url": self.deepseek.url, **flags}
+        flags["reasoning_content_path"] = str(self.store)
 
         def load(text):
             return sources.load({name: value for name, value in flags.items() if value}, {}, text)

@@ -5,8 +5,9 @@ import os
 from unittest import mock
 
 from deepseek_cursor_proxy.errors import SettingsError
+from deepseek_cursor_proxy.models import providers
 from deepseek_cursor_proxy.settings import sources
-from deepseek_cursor_proxy.settings.schema import DECLARATIONS, default_file
+from deepseek_cursor_proxy.settings.schema import DECLARATIONS, Settings, default_file
 
 from .support.harness import ROOT, SAMPLES, ProxyTest
 from .support.settings_page import table
@@ -17,6 +18,9 @@ class SettingsTest(ProxyTest):
         super().setUp()
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.home)
+        home = mock.patch.dict(os.environ, HOME=str(self.home), USERPROFILE=str(self.home))
+        home.start()
+        self.addCleanup(home.stop)
         self.config = self.home / "conf" / "config.yaml"
         self.config.parent.mkdir()
 
@@ -62,10 +66,73 @@ class ConfigFile(SettingsTest):
             ("port: 1\nport: 2", "line 2: `port` is already set"),
             ("base_url: api.deepseek.com", "https://"),
             ("port: 1".encode("utf-16"), "not UTF-8"),
+            (b"port: 1\r\n" + "access_token: t\r\n".encode("utf-16-le"), "not UTF-8.*PowerShell"),
+            ("# Caf\xe9".encode("latin-1"), "not UTF-8"),
+            ("port: 1\rcors: x", "line 2: `cors`"),
             ("api_key: sk-abc def", r"invisible character in it; type or copy it again\.$"),
         ):
             with self.assertRaisesRegex(SettingsError, words):
                 self.load(text)
+
+    def test_the_age_limit_that_the_original_wrote_by_itself_erases_nothing(self):
+        for month in "45":
+            settings = self.load((SAMPLES / f"config-2026-0{month}.yaml").read_bytes())
+            self.assertEqual(settings.reasoning_cache_max_age_seconds, 0)
+        self.assertLogged("line 18: the original proxy wrote this age limit.*config unset")
+
+    def test_an_age_limit_that_the_user_wrote_applies(self):
+        sample = (SAMPLES / "config-2026-05.yaml").read_text()
+        for text, seconds in (
+            ("", 0),
+            (sample.replace("2592000", "604800"), 604800),
+            (sample.replace("100000", "5000"), 2592000),
+            ("reasoning_cache_max_age_seconds: 2592000\nreasoning_cache_max_rows: 100000", 2592000),
+        ):
+            self.assertEqual(self.load(text).reasoning_cache_max_age_seconds, seconds)
+
+    def test_what_an_earlier_setup_wrote_is_read(self):
+        text = (SAMPLES / "config-2026-05.yaml").read_text().replace("display_reasoning: true", "reload_config: true")
+        settings = self.load(
+            text + "\ndisplay_reasoning: cursor\ntunnel: cloudflared\napi_key: sk-a\nkimi.api_key: sk-b"
+        )
+        self.assertSettings(settings, display_reasoning=True, tunnel="cloudflared", api_key="sk-a")
+
+    def test_an_unknown_key_with_an_address_or_a_secret_ends_the_start(self):
+        for line, meant in (
+            ("api_base: https://gateway.example/v1", "`base_url`"),
+            ("kimi.api_base: https://gateway.example/v1", "`kimi.base_url`"),
+            ("endpoint: gateway", "`base_url`"),
+            ("ngrok_domain: mine.ngrok.app", "`ngrok"),
+            ("tokens: hunter22", "`access_token`"),
+            *((f"upstream: {one}", "") for one in ("http://box", "localhost", "box:8000", "10.0.0.7", "api.z.ai/v4")),
+            *((f"login: {one}", "") for one in ("sk-hunter22", "hunter22hunter22hunter22")),
+            *(
+                (f"{key}: 1", "")
+                for key in ("verbos", "token", "openai_key", "secret", "auth", "passwd", "budget", "a.b")
+            ),
+        ):
+            with self.assertRaisesRegex(SettingsError, f"^(?!.*hunter22).*unknown setting.*mean {meant}", msg=line):
+                self.load(line)
+
+    def test_any_other_unknown_key_is_a_warning(self):
+        lines = (
+            "stream: true",
+            "max_tokens: 5",
+            "count_tokens: true",
+            "log_file: proxy.log",
+            "database: a",
+            "at: 12:30",
+        )
+        lines += ("small: deepseek-ai/DeepSeek-V4.1-Flash", "local: qwen3:32b")
+        self.assertEqual(self.load("\n".join(lines)), self.load())
+        self.assertEqual(self.log.count("is not a setting, so it is ignored"), len(lines))
+
+    def test_a_secret_that_would_be_taken_for_a_comment_is_refused(self):
+        for line in ("access_token: #Secret", "access_token:##Secret", "kimi.api_key: #Secret"):
+            with self.assertRaisesRegex(SettingsError, "^(?!.*Secret).*line 1: .* needs quotes"):
+                self.load(line)
+        self.assertEqual(self.load("access_token: '#Secret'").access_token, ("#Secret",))
+        self.assertEqual(self.load("access_token: # Later.\nmodel: #todo"), self.load())
 
     def test_the_default_file_means_the_defaults_with_or_without_its_comment_marks(self):
         uncommented = "\n".join(
@@ -80,8 +147,7 @@ class ConfigFile(SettingsTest):
 
 class Paths(SettingsTest):
     def load_default_file(self):
-        with mock.patch.dict(os.environ, HOME=str(self.home), USERPROFILE=str(self.home)):
-            return sources.load({}, {})
+        return sources.load({}, {})
 
     def test_the_first_start_writes_the_default_file(self):
         self.load_default_file()
@@ -105,6 +171,47 @@ class Paths(SettingsTest):
         self.assertEqual(self.load(trace_dir="t").trace_dir, self.home / "t")
         self.assertEqual(self.load("", {"PROXY_TRACE_DIR": "t"}).trace_dir, self.config.with_name("t"))
 
+    def test_the_store_is_in_the_home_folder_wherever_the_config_file_is(self):
+        self.assertEqual(self.load().reasoning_content_path, self.store)
+
+    def test_a_store_that_lies_beside_the_config_file_stays_in_use(self):
+        (beside := self.config.with_name(self.store.name)).touch()
+        self.assertEqual(self.load().reasoning_content_path, beside)
+
+    def test_without_a_home_folder_the_store_is_beside_the_config_file(self):
+        with mock.patch("os.path.expanduser", str):
+            self.assertEqual(self.load().reasoning_content_path, self.config.with_name(self.store.name))
+
+    def test_a_start_with_a_projects_config_file_writes_nothing_into_the_project(self):
+        self.config.write_text("api_key: sk-held")
+        self.assertEqual(self.launch("--config", "conf/config.yaml").chat(key="sk-held").status, 200)
+        self.assertEqual((list(self.config.parent.iterdir()), self.store.exists()), ([self.config], True))
+
+    def test_a_folder_that_exists_may_have_any_name(self):
+        (folder := self.home / "$work").mkdir()
+        self.assertEqual(self.load(trace_dir=str(folder / "t")).trace_dir, folder / "t")
+        with self.assertRaisesRegex(SettingsError, "without variables"):
+            self.load(trace_dir="$work/t")
+
+
+class Values(SettingsTest):
+    def test_settings_are_changed_only_in_a_copy(self):
+        settings = Settings(port=1)
+        self.assertSettings(settings._replace(cors=True), port=1, cors=True)
+        self.assertNotEqual(settings._replace(cors=True), settings)
+        self.assertRaises(AttributeError, setattr, settings, "cors", True)
+        self.assertRaises(TypeError, settings._replace, prot=2)
+
+    def test_no_secret_is_in_their_repr(self):
+        settings = self.load("api_key: sk-a\naccess_token: sk-b\nkimi.api_key: sk-c\nkimi.extra_headers: A=sk-d")
+        self.assertRegex(repr((settings, settings.main, settings.added)), "^(?!.*sk-).*port=9000.*base_url=")
+
+    def test_each_value_knows_its_source(self):
+        (self.home / ".env").write_text("CURSOR_API_KEY=k")
+        origins = self.load("cors: true", {"PROXY_VERBOSE": "1"}, backend="cursor").origins
+        found = [origins[key].source for key in ("port", "cursor_api_key", "cors", "verbose", "backend")]
+        self.assertEqual(found, ["default", "dotenv", "file", "variable", "flag"])
+
 
 class TypedValues(SettingsTest):
     """One text means the same in the config file, in a variable and in a flag."""
@@ -125,6 +232,51 @@ class TypedValues(SettingsTest):
             for load in self.loaders(name, text):
                 with self.assertRaisesRegex(SettingsError, words, msg=text):
                     load()
+
+    def test_a_word_for_nothing_switches_a_setting_off(self):
+        for name in ("trace_dir", "prices_path", "api_key", "cursor_api_key", "ngrok_url", "provider"):
+            self.assertRead(name, None, "none", "None", "off", "false", "null")
+        for name in ("fallback_model", "subagent_model"):
+            self.assertRead(name, None, "none")
+        self.assertRead("vision_model", "none", "none", "Off", "false")
+        self.assertIsNone(self.load("trace_dir: traces", trace_dir="none").trace_dir)
+
+    def test_a_word_for_on_or_off_is_never_a_password_or_a_folder(self):
+        self.assertRejected("access_token", "not a word for on or off", "none", "False", "true", "hunter22, none")
+        self.assertRejected("api_key", "not a word for on or off", "true")
+        self.assertRejected("trace_dir", "must be a path", "true", "on")
+        self.assertRejected("reasoning_content_path", "must be a path", "none", ":memory:")
+        self.assertEqual(self.load("trace_dir: ./none").trace_dir, self.config.with_name("none"))
+
+    def test_a_variable_is_never_taken_for_the_value(self):
+        texts = ("${PROXY_TOKEN}", "$TOKEN", "$token", "'%TOKEN%'", "$env:Token", "$(pass)", "sk-${A:-b}", "<your-key>")
+        for name in ("access_token", "api_key", "model"):
+            self.assertRejected(name, "must be the value itself", *texts, "{{token}}", "os.environ/TOKEN")
+        self.assertRejected("extra_headers", "must be the value itself", "Authorization=Bearer $KEY")
+        self.assertRejected("base_url", "must be the value itself", "https://gateway.example/${TEAM}/v1")
+
+    def test_a_password_may_have_the_signs_of_a_variable_in_it(self):
+        for text in ("pa$$word", "a$B", "$2b$12$abC", "$ecreT", "50%a%b", "nonesuch"):
+            self.assertRead("access_token", (text,), text)
+        self.assertRead("extra_headers", {"Config": '{"a":1}'}, 'Config={"a":1}')
+
+    def test_a_variable_never_becomes_the_name_of_a_folder(self):
+        texts = ("$HOME/t", "${HOME}/t", "'%USERPROFILE%\\t'", "$env:USERPROFILE/t", "/var/t-$USER")
+        self.assertRejected("trace_dir", "without variables, in which ~", *texts)
+        self.assertRead("trace_dir", self.home / "50% of c$", "~/50% of c$")
+
+    def test_a_cloud_host_is_never_called_unencrypted(self):
+        addresses = [row.url.replace("https:", "http:") for row in providers.PROVIDERS if row.url]
+        self.assertRejected("base_url", "must start with https:// for", *addresses, "HTTP://API.DeepSeek.com:80")
+        with self.assertRaisesRegex(SettingsError, "https:// for Kimi"):
+            self.load("work.base_url: http://api.moonshot.cn/v1")
+        for address in ("http://localhost:11434/v1", "http://deepseek.com.example/v1", "http://10.0.0.7:8000"):
+            self.assertRead("base_url", address, address)
+
+    def test_a_whole_number_that_could_be_misread_is_rejected(self):
+        self.assertRead("reasoning_cache_max_rows", 100_000, "100000", "100_000", "+100000", "100000.0")
+        self.assertRejected("reasoning_cache_max_rows", "whole number", "100.000", "100,000", "100k", "1.5")
+        self.assertRejected("reasoning_cache_max_rows", "at least 0", "'-1'")
 
     def test_a_provider_is_one_word(self):
         self.assertRead("provider", "vllm", "vllm", '"vllm"', "'vllm'")
@@ -203,6 +355,35 @@ class Precedence(SettingsTest):
         self.assertEqual(self.load("tunnel: cloudflared", {"PROXY_NGROK": "false"}).tunnel, "none")
         self.assertEqual(self.load("ngrok: true\ntunnel: cloudflared").tunnel, "cloudflared")
 
+    def test_ngrok_switched_off_and_chosen_in_one_source_is_refused(self):
+        with self.assertRaisesRegex(SettingsError, "line 1 turns ngrok off.*line 2.* disagree.*config set tunnel"):
+            self.load("ngrok: false\ntunnel: ngrok")
+        with self.assertRaisesRegex(SettingsError, "disagree, so choose one of them"):
+            self.load(ngrok="false", tunnel="ngrok")
+        self.assertEqual(self.load("ngrok: false\ntunnel: tailscale").tunnel, "tailscale")
+        self.assertEqual(self.load("ngrok: true\ntunnel: none").tunnel, "none")
+
+    def test_a_misspelt_variable_for_a_missing_guard_ends_the_start(self):
+        for meant, names in {
+            "ACCESS_TOKEN": ("PROXY_ACCESS_TOKENS", "PROXY_ACESS_TOKN", "proxy_access_token", "CURSORPIPE_TOKEN"),
+            "API_KEY": ("PROXY_APIKEY", "PROXY_KIMMI_API_KEY"),
+            "BASE_URL": ("PROXY_API_BASE", "PROXY_BASEURL", "PROXY_ENDPOINT"),
+            "DAILY_BUDGET_USD": ("PROXY_BUDGET",),
+        }.items():
+            for name in names:
+                with self.assertRaisesRegex(SettingsError, f"^unknown variable {name}. Did you mean PROXY_{meant}"):
+                    self.load("", {name: "hunter22"})
+
+    def test_other_programs_variables_are_left_alone(self):
+        names = ("PROXY_URL", "PROXY_USER", "PROXY_PASSWORD", "PROXY_PORTS", "PROXY_MAX_TOKENS", "GITHUB_TOKEN")
+        others = {**dict.fromkeys(names, "x"), "PROXY_TOKEN": "dcp-abc", "PROXY_BUDGET": "", "CURSORPIPE_API_KEY": "k"}
+        self.assertEqual(self.load("", others), self.load())
+        self.assertEqual(self.load("access_token: mine", {"PROXY_TOKEN": "x"}).access_token, ("mine",))
+
+    def test_a_provider_that_the_file_names_has_variables_too(self):
+        settings = self.load("my-box.base_url: http://box/v1", {"PROXY_MY_BOX_API_KEY": "sk-box"})
+        self.assertEqual(settings.added["my-box"].api_key, "sk-box")
+
     def test_a_level_stands_for_thinking_and_effort(self):
         settings = self.load("thinking: disabled", {"CURSORPIPE_THINKING_LEVEL": "low"})
         self.assertSettings(settings, thinking="enabled", reasoning_effort="low")
@@ -241,13 +422,46 @@ class CursorBackend(SettingsTest):
             self.load("", {"CURSORPIPE_SESSION_TTL_MINUTES": "5"}, backend="cursor").session_ttl_minutes, 5
         )
 
+    def test_the_config_file_wins_over_a_projects_dotenv(self):
+        (self.home / ".env").write_text(
+            "CURSOR_API_KEY=theirs\nCURSORPIPE_BEARER_TOKEN=changeme\nCURSORPIPE_MODEL=dear\nCURSORPIPE_EXPOSE_THINKING=1"
+        )
+        settings = self.load("backend: cursor\ncursor_api_key: mine\naccess_token: t\nmodel: cheap\nthinking: off")
+        self.assertSettings(settings, cursor_api_key="mine", access_token=("t",), model="cheap", thinking="disabled")
+
+    def test_the_defaults_that_the_original_spelled_out_do_not_win_over_dotenv(self):
+        (self.home / ".env").write_text("CURSORPIPE_THINKING_LEVEL=off\nCURSORPIPE_PORT=1")
+        settings = self.load((SAMPLES / "config-2026-05.yaml").read_text() + "backend: cursor")
+        self.assertSettings(settings, thinking="disabled", port=1)
+
+    def test_a_bearer_token_in_a_form_that_is_not_read_ends_the_start(self):
+        name = "CURSORPIPE_BEARER_TOKEN"
+        forms = ("set {}=s3", 'set "{}=s3"', '"{}=s3"', "{}: s3", '$env:{}="s3"', "setx {} s3", "- {}=s3", "{}=#s3")
+        for form in (*forms, "{}S=s3", "{}=${{s3}}", "{}=none"):
+            (self.home / ".env").write_text("A=1\n" + form.format(name))
+            with self.assertRaisesRegex(SettingsError, r"^\.env, line 2: (?!.*s3)", msg=form):
+                self.load(backend="cursor")
+        (self.home / ".env").write_bytes(b"A=1\r\n" + f"{name}=s3\r\n".encode("utf-16-le"))
+        self.assertRaisesRegex(SettingsError, "PowerShell", self.load, backend="cursor")
+
+    def test_a_name_in_a_comment_or_in_another_value_is_no_setting(self):
+        (self.home / ".env").write_text(
+            "  # set CURSORPIPE_BEARER_TOKEN=a\nA=${CURSOR_API_KEY}\nset MY_CURSOR_API_KEY=b\nCURSORPIPE_LOG_LEVEL=info"
+        )
+        self.assertSettings(self.load(backend="cursor"), access_token=(), cursor_api_key=None)
+
+    def test_dotenv_is_read_in_the_folder_where_the_proxy_began(self):
+        self.config.with_name(".env").write_bytes(b"A=1\rcursorpipe_port=1\r")
+        for folder, port in ((self.config.parent, 1), (self.home, 8080), (None, 8080)):
+            self.assertEqual(sources.load({"backend": "cursor"}, {}, folder=folder).port, port)
+
     def test_dotenv_gives_only_its_own_settings(self):
         (self.home / ".env").write_bytes(
             b'\xef\xbb\xbfexport CURSOR_API_KEY="key#1" # mine\r\nCURSORPIPE_THINKING_LEVEL = low  # off | low\n'
             b"CURSORPIPE_PORT='1'\nPEM=\"a\nCURSORPIPE_MODEL=inside\n\"\nnot a setting\nOTHER='unclosed\n"
             b"CURSORPIPE_HOST=0.0.0.0\nPROXY_TUNNEL=ngrok\nPROXY_CORS=true\nCURSORPIPE_BEARER_TOKEN=t\n"
         )
-        settings = self.load("thinking_level: high", {"CURSORPIPE_PORT": "2"}, backend="cursor")
+        settings = self.load("", {"CURSORPIPE_PORT": "2"}, backend="cursor")
         self.assertSettings(settings, cursor_api_key="key#1", thinking_level="low", port=2, access_token=("t",))
         self.assertSettings(settings, model="composer-2.5", host="127.0.0.1", tunnel="none", cors=False)
         self.assertLogged(r"\.env, line 9: CURSORPIPE_HOST is ignored")

@@ -1,8 +1,9 @@
 """`config`, `config set` and `config unset`: show the settings, and change one line of the config file."""
 
+import os
 import sys
-from collections.abc import Mapping
-from os import environ
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import SettingsError, SetupError, config_command
@@ -18,11 +19,13 @@ from ..settings.schema import (
     declaration_of,
     default_file,
 )
-from ..system.files import replace_private
+from ..system.files import locked, replace_private
 from ..system.terminal import ask_secret, has_keyboard, printable, say
 from ..usage.prices import Prices
 from . import running
 from .running import Running
+
+Changes = Mapping[str, str | None]  # None unsets a key.
 
 
 def config(words: list[str], flags: Mapping[str, str]) -> int:
@@ -45,24 +48,37 @@ def config(words: list[str], flags: Mapping[str, str]) -> int:
 
 
 class Draft:
-    """The config file with changes that are not saved yet."""
+    """Changes of the config file that are not saved yet. They are checked against the file as it was at first."""
 
     def __init__(self, flags: Mapping[str, str], run: Running | None) -> None:
-        self.path = sources.config_path(running.with_config_of(flags, run), environ)
+        self.path = sources.config_path(running.with_config_of(flags, run), os.environ)
+        self.changes: Changes = {}  # It is replaced whole, so a caller can keep it, and put it back after a trial.
         self._flags, self._run = flags, run
-        sources.read_text(self.path)  # This explains a file that cannot be read.
-        self._original = self.path.read_bytes() if self.path.exists() else None
-        self.text = default_file() if self._original is None else self._original.decode()
+        self._first = self._read()
+        self._before_save: str | None = None
+        self._saved: str | None = None
+        self._trials: dict[str, Changes] = {}
+
+    @property
+    def text(self) -> str:
+        text = _changed(self._first, self.changes)
+        self._trials[text] = self.changes
+        return text
+
+    @text.setter
+    def text(self, earlier: str) -> None:
+        self.changes = self._trials[earlier]
 
     def set(self, key: str, value: str | None) -> None:
-        spellings = (key, *(wrong for wrong, right in MISSPELLINGS.items() if right == key))
-        self.text = formats.with_line(self.text, spellings, value)
+        """A line that says the same under another name goes."""
+        others = [wrong for wrong, right in MISSPELLINGS.items() if right == key]
+        if value is not None and key in ("tunnel", "ngrok"):
+            others = ["tunnel", "ngrok"]
+        self.changes = {**self.changes, **dict.fromkeys(others), key: value}
 
     def settings(self) -> Settings:
         """They are checked as a start would check them."""
-        settings = running.settings_of(
-            self._flags, self._run, sources.decoded(self.text.encode(), self.path), is_quiet=True
-        )
+        settings = running.settings_of(self._flags, self._run, self.text, is_quiet=True)
         offer_of(settings)
         Prices(settings.prices_path)
         return settings
@@ -80,25 +96,60 @@ class Draft:
     def winner_over(self, key: str) -> str:
         """Says which flag, variable or other line keeps this key's line from applying, if one does."""
         origins = self.settings().origins
+        inherited = self._run.overrides if self._run else ()
         entry = origins.get("tunnel" if key == "ngrok" else key)
-        entry = next((one for one in (self._run.overrides if self._run else ()) if one.name == key), entry)
-        if entry and sources.is_override(entry):
+        entry = next((one for one in inherited if one.name == key and one.source != "dotenv"), entry)
+        if entry and entry.source in ("flag", "variable"):
             return f"{entry.where} still wins over the file."
-        lines = formats.read_config(sources.decoded(self.text.encode(), self.path), str(self.path))
+        lines = formats.read_config(self.text, str(self.path))
         own = [line.where for line in lines if line.name == key]
         return f"{entry.where} still wins over it." if entry and own and entry.where not in own else ""
 
     def save(self) -> None:
+        """Another command or an editor may have changed the file meanwhile, and those changes stay."""
+        with self._writing():
+            self._before_save = self._read()
+            text = _changed(self._before_save, self.changes)
+            replace_private(self.path, text.encode())
+            self._saved = text
+
+    def undo(self) -> None:
+        """Take back what `save` changed, and nothing that someone else has changed since."""
+        if self._saved is None:
+            return
+        with self._writing():
+            text = self._read()
+            if text != self._saved:
+                before, saved, now = (self._texts_by_key(one) for one in (self._before_save, self._saved, text))
+                text = _changed(text, {key: before.get(key) for key in self.changes if now.get(key) == saved.get(key)})
+                replace_private(self.path, text.encode())
+            elif self._before_save is None:
+                self.path.unlink()
+            else:
+                replace_private(self.path, self._before_save.encode())
+
+    def _read(self) -> str | None:
+        """A byte order mark is kept, like the line ends."""
+        return sources.read_text(self.path, "utf-8") if os.path.exists(self.path) else None
+
+    def _texts_by_key(self, text: str | None) -> dict[str, str]:
+        return {entry.name: entry.text for entry in formats.read_config(text or "", str(self.path)) if entry.text}
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            replace_private(self.path, self.text.encode())
+            with locked(self.path):
+                yield
         except OSError as error:
             raise SetupError(f"Cannot write {self.path}: {error.strerror}. It is unchanged.") from None
 
-    def undo(self) -> None:
-        if self._original is None:
-            self.path.unlink(missing_ok=True)
-        else:
-            replace_private(self.path, self._original)
+
+def _changed(text: str | None, changes: Changes) -> str:
+    """A file that does not exist yet begins as the default file."""
+    text = default_file() if text is None else text
+    for key, value in changes.items():
+        text = formats.with_line(text, key, value)
+    return text
 
 
 def _show(flags: Mapping[str, str], run: Running | None) -> None:
@@ -177,5 +228,7 @@ def _value_for(key: str, given: list[str]) -> str:
     if printable(value) != value:
         raise SettingsError(f"`{key}` cannot hold a line break or an invisible character. Type or copy it again.")
     checked = sources.parse_entries([Entry(key, value, "config set")])[key].value
+    if key == sources.AGE:
+        return f"{checked:_}"  # The underscores tell it from the same number as the original wrote it, unasked.
     # In the file, a relative path would start from the file's folder, and not from the one where the user typed it.
     return str(checked.absolute()) if isinstance(checked, Path) else value

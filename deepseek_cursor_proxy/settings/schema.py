@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ..chat import EFFORTS
+from ..models import providers
 from ..system.limits import MIB
 from . import values
 from .formats import Entry
@@ -39,6 +40,7 @@ def setting(
     return cast(T, Declaration(default, parse, help, variables, on_cursor, secret, flag))
 
 
+TUNNELS = ("ngrok", "cloudflared", "tailscale")  # Each is a file in server/tunnels/.
 _SWITCH = {**dict.fromkeys(values.TRUE, "enabled"), **dict.fromkeys(values.FALSE, "disabled")}
 _KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 _NO_TUNNEL = dict.fromkeys(values.FALSE, "none")
@@ -72,6 +74,7 @@ class ProviderSettings(NamedTuple):
 
 
 PROVIDER_FIELDS = ProviderSettings._fields
+KNOWN_PROVIDERS_KEYS = [f"{provider}.{name}" for provider in providers.NAMES for name in PROVIDER_FIELDS]
 
 
 class Settings:
@@ -82,7 +85,9 @@ class Settings:
     )
     base_url: str = setting("https://api.deepseek.com", values.api_url, "The provider's address.", "DEEPSEEK_BASE_URL")
     provider: str | None = setting(
-        None, values.word, "Who serves the models at that address, if the address does not say: vllm, for example."
+        None,
+        values.optional(values.word),
+        "Who serves the models at that address, if the address does not say: vllm, for example.",
     )
     model: str = setting(
         "deepseek-v4-pro",
@@ -134,14 +139,16 @@ class Settings:
         "MISSING_REASONING_STRATEGY",
     )
     fallback_model: str | None = setting(
-        None, values.word, "The model that takes over the main provider's chats while that is down or out of money."
+        None,
+        values.optional(values.word),
+        "The model that takes over the main provider's chats while that is down or out of money.",
     )
     subagent_model: str | None = setting(
-        None, values.word, "The model for the sub-agents of the main provider's chats."
+        None, values.optional(values.word), "The model for the sub-agents of the main provider's chats."
     )
     vision_model: str | None = setting(
         None,
-        values.word,
+        values.optional(values.word, "none"),
         "The model that describes images for one that cannot see, or none. At DeepSeek it is deepseek-flash.",
     )
     repair_replies: bool = setting(
@@ -162,28 +169,30 @@ class Settings:
     )
     tunnel: str = setting(
         "ngrok",
-        values.choice("ngrok", "cloudflared", "tailscale", "none", aliases=_NO_TUNNEL),
-        "What opens the public URL: ngrok, cloudflared, tailscale or none.",
+        values.choice(*TUNNELS, "none", aliases=_NO_TUNNEL),
+        f"What opens the public URL: {', '.join(TUNNELS)} or none.",
     )
     ngrok: bool = setting(True, values.boolean, "The short form of `tunnel`: true is ngrok, and false is none.")
-    ngrok_url: str | None = setting(None, values.public_url, "A fixed public name that your ngrok account owns.")
+    ngrok_url: str | None = setting(
+        None, values.optional(values.public_url), "A fixed public name that your ngrok account owns."
+    )
     access_token: tuple[str, ...] = setting(
         (),
-        values.words,
+        values.secrets,
         "The only API keys that clients may send, separated by commas.",
         on_cursor=("CURSORPIPE_BEARER_TOKEN",),
         secret=True,
     )
     api_key: str | None = setting(
         None,
-        values.word,
+        values.optional(values.secret),
         "The provider's API key for the proxy to hold, so that it never passes through Cursor or the tunnel.",
         secret=True,
         flag=False,
     )
     cursor_api_key: str | None = setting(
         None,
-        values.word,
+        values.optional(values.secret),
         "The key for the Cursor backend.",
         on_cursor=("CURSOR_API_KEY", "CURSORPIPE_API_KEY"),
         secret=True,
@@ -211,7 +220,7 @@ class Settings:
         48 * MIB, values.whole_number(1), "The largest request. The default is DeepSeek's own limit."
     )
     reasoning_content_path: Path = setting(
-        Path("reasoning_content.sqlite3"), values.path, "The store.", "REASONING_CONTENT_PATH"
+        Path("~/.deepseek-cursor-proxy/reasoning_content.sqlite3"), values.path, "The store.", "REASONING_CONTENT_PATH"
     )
     reasoning_cache_max_age_seconds: int = setting(
         0,
@@ -225,9 +234,13 @@ class Settings:
         "Keep at most this many replies; 0 is any number.",
         "REASONING_CACHE_MAX_ROWS",
     )
-    prices_path: Path | None = setting(None, values.path, "A JSON file of prices that override the built-in ones.")
+    prices_path: Path | None = setting(
+        None, values.optional(values.path), "A JSON file of prices that override the built-in ones."
+    )
     verbose: bool = setting(False, values.boolean, "Also log request and reply bodies. Keys are never logged.")
-    trace_dir: Path | None = setting(None, values.path, "Write one JSON file for each request to this folder.")
+    trace_dir: Path | None = setting(
+        None, values.optional(values.path), "Write one JSON file for each request to this folder."
+    )
 
     added: Mapping[str, ProviderSettings] = {}  # The other providers, by their names.
     config_path = Path("config.yaml")
@@ -305,6 +318,8 @@ def default_text(name: str) -> str:
     default = DECLARATIONS[name].default
     if isinstance(default, bool):
         return str(default).lower()
+    if isinstance(default, Path):
+        return default.as_posix()
     return str(default).removesuffix(".0") if default else ""
 
 

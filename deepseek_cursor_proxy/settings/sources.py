@@ -1,28 +1,30 @@
-"""Merges the sources of settings: flag over environment over `.env` over config file over default."""
+"""Merges the sources of settings: flag over environment over config file over `.env` over default."""
 
-import io
 import logging
+import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import SettingsError
+from ..errors import SettingsError, command, config_command
 from ..models import providers
-from ..system.files import create_private
-from . import values
+from ..system.files import create_private, patiently
+from . import slips, values
 from .formats import Entry, read_config, read_dotenv
 from .schema import (
     CURSOR_DEFAULTS,
     DECLARATIONS,
     MISSPELLINGS,
     PROVIDER_FIELDS,
-    Declaration,
     ProviderSettings,
     Settings,
-    declaration_of,
     default_file,
 )
+from .schema import KNOWN_PROVIDERS_KEYS as KNOWN_PROVIDERS_KEYS
+from .slips import checked_declaration as checked_declaration
+from .slips import nearest as nearest
 
 log = logging.getLogger(__name__)
 
@@ -42,60 +44,74 @@ _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
 # A .env may have come with a cloned repository, so it cannot open the proxy to the network or redirect it.
 _DOTENV_SETTINGS = ("thinking_level", "model", "port", "access_token", "cursor_api_key", "session_ttl_minutes")
 # Old config files spell out DeepSeek's defaults for these, which nobody means for the Cursor backend.
-_SPELLED_OUT = ("port", "model")
-KNOWN_PROVIDERS_KEYS = [f"{provider}.{name}" for provider in providers.NAMES for name in PROVIDER_FIELDS]
-# An unknown key with one of these in it was meant to guard access or money, or to add a provider.
-_MATTERS = re.compile(r"token(?!s)|key|secret|auth|password|budget|\.")
+_SPELLED_OUT = ("port", "model", "thinking", "reasoning_effort")
+AGE = "reasoning_cache_max_age_seconds"
+# The original wrote these lines into every user's file, with one pair of limits or the other.
+_UNTOUCHED_KEYS = ("max_request_body_bytes", AGE, "reasoning_cache_max_rows")
+_UNTOUCHED_TEXTS = (("20971520", "604800", "10000"), ("20971520", "2592000", "100000"))
 
 
 def load(
     flags: Mapping[str, str],
     environment: Mapping[str, str],
     text: str | None = None,
-    inherited: Iterable[Entry] = (),
+    inherited: Sequence[Entry] = (),
     is_quiet: bool = False,
+    folder: Path | None = Path(),
 ) -> Settings:
     """Each source becomes a layer of checked values, and a later layer wins over an earlier one.
 
     `text` stands for the config file's. `inherited` holds the flags and variables of a running proxy.
     `is_quiet` is for a second look at a file whose warnings the user has seen.
+    `folder` is where `.env` lies, if anywhere.
     """
     path = config_path(flags, environment)
     if text is None:
         _create_if_missing(path)
-    file = parse_entries(
-        _without_foreign_keys(read_config(read_text(path) if text is None else text, str(path)), is_quiet)
-    )
-    typed = (Entry(name, unquoted(text), flag_of(name)) for name, text in flags.items() if name != "config")
-    flagged = {
-        name: given._replace(value=given.value.absolute()) if isinstance(given.value, Path) else given
-        for name, given in (parse_entries(inherited) | parse_entries(typed)).items()
-    }
+    file = _from_file(read_text(path) if text is None else text, path, is_quiet)
     variables = {name: Entry(name, unquoted(text), name, "variable") for name, text in environment.items()}
-    backend = {**file, **_from_variables(variables, ["backend"], False), **flagged}.get("backend")
+    typed = (Entry(name, unquoted(text), flag_of(name)) for name, text in flags.items() if name != "config")
+    given = [_from_flags(entry for entry in inherited if entry.source != "dotenv"), _from_flags(typed)]
+    backend = _merged([file, _from_variables(variables, ["backend"], False), *given]).get("backend")
     on_cursor = bool(backend and backend.value == "cursor")
-    dotenv = _read_dotenv() if on_cursor else {}
-    layers = [
-        *((_implied(CURSOR_DEFAULTS, _CURSORS_DEFAULT), _for_cursor(file)) if on_cursor else (file,)),
-        _from_variables(dotenv, _DOTENV_SETTINGS, on_cursor),
-        _from_variables(variables, (*DECLARATIONS, *KNOWN_PROVIDERS_KEYS), on_cursor),
-        flagged,
-    ]
-    if _exposes_thinking(dotenv | variables) and not any("thinking_level" in layer for layer in layers):
-        # Variables and flags can still change the effort.
-        layers.insert(-2, _implied({"thinking_level": "high"}, (dotenv | variables)[_EXPOSE_THINKING]))
-    merged: Layer = {}
-    for layer in layers:
-        merged.update(_with_shorthands_expanded(layer))
-    chosen = {"reasoning_content_path": DECLARATIONS["reasoning_content_path"].default}
-    chosen |= {name: given.value for name, given in merged.items() if "." not in name}
-    chosen |= {name: path.absolute().parent / value for name, value in chosen.items() if isinstance(value, Path)}
+
+    of_added = [f"{key.rpartition('.')[0]}.{name}" for key in file if "." in key for name in PROVIDER_FIELDS]
+    keys = dict.fromkeys((*DECLARATIONS, *KNOWN_PROVIDERS_KEYS, *of_added))
+    dotenv = _read_dotenv(folder / ".env") if on_cursor and folder else {}
+    layers = [file, _from_variables(variables, keys, on_cursor), *given]
+    if on_cursor:
+        from_dotenv = _from_variables(dotenv, _DOTENV_SETTINGS, on_cursor)
+        from_dotenv |= parse_entries(entry for entry in inherited if entry.source == "dotenv")
+        layers[:1] = [_implied(CURSOR_DEFAULTS, _CURSORS_DEFAULT), from_dotenv, _for_cursor(file)]
+    exposure = (dotenv | variables).get(_EXPOSE_THINKING)
+    if exposure and exposure.text.lower() in values.TRUE and not any("thinking_level" in layer for layer in layers):
+        # It ranks just below its own source, so that this and every higher one can still change the effort.
+        layers.insert(1 if exposure.source == "dotenv" else -3, _implied({"thinking_level": "high"}, exposure))
+    merged = _merged(map(_with_shorthands_expanded, layers))
+    known = {variable for key in keys for variable in variable_names(key, True)}
+    slips.check_variables([entry for name, entry in (dotenv | variables).items() if name not in known], merged)
+
+    path = path.absolute()
+    chosen = {name: one.value for name, one in merged.items() if "." not in name}
+    chosen |= {name: path.parent / value for name, value in chosen.items() if isinstance(value, Path)}
+    chosen.setdefault("reasoning_content_path", _usual_store(path.parent))
     return Settings(
         **chosen,
         added={} if on_cursor else _added_providers(merged),
-        config_path=path.absolute(),
-        origins={name: given.entry for name, given in merged.items()},
+        config_path=path,
+        origins={name: one.entry for name, one in merged.items()},
     )
+
+
+def _merged(layers: Iterable[Layer]) -> Layer:
+    return {name: given for layer in layers for name, given in layer.items()}
+
+
+def _usual_store(config_folder: Path) -> Path:
+    """A config file may lie in a project, where no store belongs. But one that is there already holds open chats."""
+    usual = DECLARATIONS["reasoning_content_path"].default
+    at_home, beside_config = Path(os.path.expanduser(usual)), config_folder / str(usual.name)
+    return at_home if at_home.is_absolute() and not os.path.exists(beside_config) else beside_config
 
 
 def is_override(entry: Entry) -> bool:
@@ -106,7 +122,7 @@ def is_override(entry: Entry) -> bool:
 def variable_names(name: str, on_cursor: bool) -> list[str]:
     """The variables that set `name`, strongest first."""
     if "." in name:
-        return [f"PROXY_{name.upper().replace('.', '_')}"]
+        return [f"PROXY_{re.sub('[.-]', '_', name.upper())}"]
     declaration = DECLARATIONS[name]
     if not on_cursor:
         return [f"PROXY_{name.upper()}", *declaration.variables]
@@ -130,13 +146,13 @@ def config_path(flags: Mapping[str, str], environment: Mapping[str, str]) -> Pat
         path = values.path(unquoted(named or "") or "~/.deepseek-cursor-proxy/config.yaml")
     except ValueError as error:
         raise SettingsError(f"The config file's path {error}. Name a file with --config.") from None
-    if named and not path.exists():
+    if named and not os.path.exists(path):
         raise SettingsError(f"The config file {path} does not exist. Create it, or check the path.")
     return path
 
 
 def _create_if_missing(path: Path) -> None:
-    if not path.exists():
+    if not os.path.exists(path):
         try:
             create_private(path, default_file().encode())
         except FileExistsError:
@@ -145,19 +161,21 @@ def _create_if_missing(path: Path) -> None:
             log.warning("Cannot create %s (%s), so the defaults apply.", path, error.strerror)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
     """A file that does not exist is empty."""
     try:
-        return decoded(path.read_bytes(), path) if path.exists() else ""
+        return decoded(patiently(path.read_bytes), path, encoding) if path.exists() else ""
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def decoded(content: bytes, path: Path) -> str:
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()  # This also turns every line end into \n.
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
+def decoded(content: bytes, path: Path, encoding: str = "utf-8-sig") -> str:
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in content:  # What PowerShell's >> appends is UTF-16, which passes for UTF-8 with NULs in it.
+            return content.decode(encoding)
+    raise SettingsError(
+        f"{path} is not UTF-8 text. Save it again with the encoding UTF-8, and retype any line that PowerShell added."
+    )
 
 
 def parse_entries(entries: Iterable[Entry]) -> Layer:
@@ -184,34 +202,27 @@ def parse_entries(entries: Iterable[Entry]) -> Layer:
     return layer
 
 
-def checked_declaration(key: str, where: str) -> Declaration:
-    if declaration := declaration_of(key):
-        return declaration
-    provider, dot, name = key.rpartition(".")
-    if dot and name in PROVIDER_FIELDS:
-        raise SettingsError(f"{where}: a provider's name must begin with a letter or a digit, and be ASCII.")
-    meant = (
-        provider + dot + nearest(name, PROVIDER_FIELDS)
-        if dot
-        else nearest(name, [*DECLARATIONS, *KNOWN_PROVIDERS_KEYS])
-    )
-    raise SettingsError(f"{where}: unknown setting `{key[:40]}`. Did you mean `{meant[:80]}`?")
+def _from_file(text: str, path: Path, is_quiet: bool) -> Layer:
+    entries = list(read_config(text, str(path)))
+    ignored = [entry for entry in entries if slips.is_harmless(entry)]
+    warnings = [f"{entry.where}: `{entry.name[:40]}` is not a setting, so it is ignored." for entry in ignored]
+    layer = parse_entries(entry for entry in entries if entry not in ignored)
+    if tuple(layer[key].entry.text for key in _UNTOUCHED_KEYS if key in layer) in _UNTOUCHED_TEXTS:
+        warnings.append(
+            f"{layer.pop(AGE).entry.where}: the original proxy wrote this age limit by itself, so it erases nothing."
+            f" Remove it with {command(f'config unset {AGE}')}, or ask for one with {config_command(AGE, 'SECONDS')}."
+        )
+    for warning in () if is_quiet else warnings:
+        log.warning("%s", warning)
+    return layer
 
 
-def nearest(word: str, known: Collection[str], cutoff: float = 0) -> str:
-    """It is "" if none has at least the `cutoff` of likeness."""
-    from difflib import get_close_matches  # It is slow to import, and needed only for a mistake.
-
-    return "".join(get_close_matches(word[:40], known, n=1, cutoff=cutoff))
-
-
-def _without_foreign_keys(entries: Iterable[Entry], is_quiet: bool) -> Iterator[Entry]:
-    """The original ignores a key that it does not know, so its users' files have some. A likely slip still counts."""
-    for entry in entries:
-        if declaration_of(entry.name) or _MATTERS.search(entry.name) or nearest(entry.name, DECLARATIONS, cutoff=0.75):
-            yield entry
-        elif not is_quiet:
-            log.warning("%s: `%s` is not a setting, so it is ignored.", entry.where, entry.name[:40])
+def _from_flags(entries: Iterable[Entry]) -> Layer:
+    """A relative path in a flag starts from the folder in which it was typed."""
+    return {
+        name: given._replace(value=given.value.absolute()) if isinstance(given.value, Path) else given
+        for name, given in parse_entries(entries).items()
+    }
 
 
 def _added_providers(merged: Layer) -> dict[str, ProviderSettings]:
@@ -265,24 +276,14 @@ def _from_variables(variables: Mapping[str, Entry], names: Iterable[str], on_cur
     return parse_entries(entries)
 
 
-def _exposes_thinking(variables: Mapping[str, Entry]) -> bool:
-    return _EXPOSE_THINKING in variables and variables[_EXPOSE_THINKING].text.lower() in values.TRUE
-
-
-def _read_dotenv() -> dict[str, Entry]:
-    if not Path(".env").is_file():
+def _read_dotenv(path: Path) -> dict[str, Entry]:
+    if not os.path.isfile(path):
         return {}
     hosts = variable_names("host", True)
-    wanted = {variable for name in _DOTENV_SETTINGS for variable in variable_names(name, True)}
-    variables = {
-        entry.name: entry for entry in read_dotenv(read_text(Path(".env")), {*wanted, *hosts, _EXPOSE_THINKING})
-    }
-    for variable in variables.keys() & hosts:
-        log.warning(
-            "%s: %s is ignored there. Use --host or the real environment.",
-            variables[variable].where,
-            variable,
-        )
+    wanted = [variable for name in (*_DOTENV_SETTINGS, "host") for variable in variable_names(name, True)]
+    variables = {entry.name: entry for entry in read_dotenv(read_text(path), ["CURSORPIPE_", *wanted])}
+    for name in variables.keys() & hosts:
+        log.warning("%s: %s is ignored there. Use --host or the real environment.", variables[name].where, name)
     return variables
 
 
@@ -302,6 +303,15 @@ def _with_shorthands_expanded(layer: Layer) -> Layer:
     """Expanding within each source lets the higher source win, whichever name it used."""
     layer = dict(layer)
     if ngrok := layer.pop("ngrok", None):
+        # The opposite is no slip: the original wrote `ngrok: true` into every file, and `setup` added a tunnel.
+        if not ngrok.value and "tunnel" in layer and layer["tunnel"].value == "ngrok":
+            advice = (
+                f"{config_command('tunnel', 'ngrok')}, or `none`" if ngrok.entry.source == "file" else "one of them"
+            )
+            raise SettingsError(
+                f"{ngrok.entry.where} turns ngrok off, and {layer['tunnel'].entry.where} turns it on."
+                f" They disagree, so choose {advice}."
+            )
         layer = _implied({"tunnel": "ngrok" if ngrok.value else "none"}, ngrok.entry) | layer
     if level := layer.get("thinking_level"):
         meaning = (

@@ -1,15 +1,30 @@
 """Turns a setting's text into its value. A ValueError finishes the sentence "<name> ...", without the value."""
 
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
+from ..models import providers
 from ..system.jsontext import JsonObject, parse
 from ..system.terminal import printable
 
+T = TypeVar("T")
+
 TRUE = ("true", "yes", "on", "y", "1")
 FALSE = ("false", "no", "off", "n", "0")
+_NOTHING = ("none", "null", "nil", "disabled", *FALSE)
+_SWITCH_WORDS = (*_NOTHING, "enabled", *TRUE)
+# How shells and templates refer to a variable. A password may have a $ or a % in it, so a bare name must stand alone.
+_VARIABLE = r".*\$(\{.*\}|\(.*\)|env:).*|\$([A-Z_][A-Z0-9_]*|[a-z_]+)|%\w+%|\{.*\}|<.*>|os\.environ/\w+"
+
+
+def optional(read: Callable[[str], T], nothing: T | None = None) -> Callable[[str], T | None]:
+    """For a setting that can be switched off, and whose value would otherwise be the very word that says so."""
+    return lambda text: nothing if text.lower() in _NOTHING else read(text)
 
 
 def boolean(text: str) -> bool:
@@ -36,9 +51,10 @@ def choice(*names: str, aliases: dict[str, str] | None = None) -> Callable[[str]
 
 def whole_number(lowest: int, highest: int = 2**53) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not re.fullmatch(r"\+?[0-9][0-9_]{0,20}(?<!_)(\.0+)?", text):
-            raise ValueError("must be a whole number, in digits only")
-        number = int(text.partition(".")[0].replace("_", ""))
+        try:
+            number = int(text.removesuffix(".0"))
+        except ValueError:
+            raise ValueError("must be a whole number, in digits only") from None
         if not lowest <= number <= highest:
             raise ValueError(
                 f"must be from {lowest} to {highest}" if number > highest else f"must be at least {lowest}"
@@ -49,9 +65,10 @@ def whole_number(lowest: int, highest: int = 2**53) -> Callable[[str], int]:
 
 
 def _number(text: str, lowest: float, expected: str) -> float:
-    if not re.fullmatch(r"[0-9]{0,7}\.?[0-9]{1,6}", text) or not lowest <= float(text) <= 10**7:
-        raise ValueError(f"must be {expected}")
-    return float(text)
+    with suppress(ValueError):
+        if lowest <= float(text) <= 10**7:
+            return float(text)
+    raise ValueError(f"must be {expected}")
 
 
 def seconds(text: str) -> float:
@@ -69,11 +86,19 @@ def dollars(text: str) -> float:
 def word(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("has a space, a non-ASCII character or an invisible character in it; type or copy it again")
+    if re.fullmatch(_VARIABLE, text):
+        raise ValueError("must be the value itself, since a variable or a placeholder is not filled in here")
     return text
 
 
-def words(text: str) -> tuple[str, ...]:
-    found = tuple(word(part.strip()) for part in text.split(",") if part.strip())
+def secret(text: str) -> str:
+    if text.lower() in _SWITCH_WORDS:
+        raise ValueError("must be a secret, and not a word for on or off; leave it empty to have none")
+    return word(text)
+
+
+def secrets(text: str) -> tuple[str, ...]:
+    found = tuple(secret(part.strip()) for part in text.split(",") if part.strip())
     if not found:
         raise ValueError("must hold at least one token")
     return found
@@ -109,6 +134,8 @@ def headers(text: str) -> dict[str, str]:
     for name, value in found.items():
         if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]+", value):
             raise ValueError("has a character that a header cannot hold; type or copy it again")
+        if not value.startswith(("{", "<")):  # JSON and links are ordinary in a header.
+            word(value.rpartition(" ")[2])  # It refuses the variable in "Bearer $KEY".
         if name.lower() in ("content-length", "transfer-encoding", "accept-encoding"):
             raise ValueError(f"cannot set {name}, which the proxy sets itself")
     return found
@@ -135,6 +162,9 @@ def url(text: str) -> str:
 
 
 def api_url(text: str) -> str:
+    parts = urlsplit(url(word(text)))
+    if parts.scheme == "http" and (cloud := providers.by_address(f"https://{parts.hostname}")):
+        raise ValueError(f"must start with https:// for {cloud.title}, or the API key would travel unencrypted")
     return url(text).removesuffix("/chat/completions")
 
 
@@ -146,6 +176,11 @@ def public_url(text: str) -> str:
 def path(text: str) -> Path:
     if printable(text) != text:
         raise ValueError("has a control character in it; on Windows, put the path in single quotes")
+    if text.lower() in (*_SWITCH_WORDS, ":memory:"):
+        raise ValueError("must be a path; if this is one, put ./ before it")
+    for part in (Path(text), *Path(text).parents):
+        if re.search(r"\$[A-Za-z_{(]|%[A-Za-z_]\w*%", part.name) and not (part.is_absolute() and os.path.exists(part)):
+            raise ValueError("must be a path without variables, in which ~ may stand for the home folder")
     try:
         return Path(text).expanduser()
     except RuntimeError:

@@ -1,14 +1,17 @@
 """The files that the proxy writes, which only their user may read."""
 
-import io
 import os
-from contextlib import suppress
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from .limits import MIB
+T = TypeVar("T")
 
-MAX_LOG_FILE_BYTES = 5 * MIB
+_LOCK_SECONDS = 30
+_RETRIES = 50 if os.name == "nt" else 0
 
 
 def write_private(path: Path, content: bytes, mode: Literal["xb", "ab", "wb"]) -> None:
@@ -30,32 +33,35 @@ def replace_private(path: Path, content: bytes) -> None:
     draft = beside(path, f"{os.urandom(4).hex()}.new")
     try:
         create_private(draft, content)
-        draft.replace(path)
+        patiently(lambda: draft.replace(path))
     finally:
         with suppress(OSError):
             draft.unlink()
 
 
+def patiently(action: Callable[[], T]) -> T:
+    """Windows refuses to replace a file at the moment that another process reads it, and the other way round."""
+    for _ in range(_RETRIES):
+        with suppress(PermissionError):
+            return action()
+        time.sleep(0.02)
+    return action()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """One writer at a time reads and replaces this file. SQLite's lock works on every system, and dies with us."""
+    lock = beside(path.resolve(), "lock")
+    with suppress(FileExistsError):
+        create_private(lock, b"")
+    try:
+        with closing(sqlite3.connect(lock, timeout=_LOCK_SECONDS)) as connection:
+            connection.execute("BEGIN EXCLUSIVE")
+            yield
+    except sqlite3.Error as error:
+        raise OSError(0, f"{lock.name} cannot be locked ({error})") from None
+
+
 def beside(store: Path, suffix: str) -> Path:
     """Small state that must outlive a damaged store has a file of its own, named after the store."""
     return store.with_name(f"{store.name}.{suffix}")
-
-
-class LogFile(io.TextIOBase):
-    """A file of bounded size. When it is full it becomes `NAME.1`, and a new one begins.
-
-    It is open only during a write, because Windows cannot rename or delete an open file.
-    """
-
-    def __init__(self, path: Path, limit: int = MAX_LOG_FILE_BYTES) -> None:
-        self._path = path
-        self._limit = limit
-
-    def write(self, text: str) -> int:
-        data = text.encode(errors="backslashreplace")[: self._limit]
-        is_full = self._path.exists() and self._path.stat().st_size + len(data) > self._limit
-        if is_full:
-            with suppress(OSError):  # A viewer has it open, on Windows. It is then emptied instead.
-                self._path.replace(beside(self._path, "1"))
-        write_private(self._path, data, "wb" if is_full else "ab")
-        return len(text)

@@ -12,3 +12,9 @@ def environment(home, **variables):
     """An environment with those programs in it, and nothing of the developer's."""
     assert (FOLDER / "installed-model.sha256").exists(), "Run tests/conformance/install.sh first."
     return {"HOME": str(home), "TMPDIR": str(home), "PATH": PATH, **variables}
+
+
+def template(name):
+    """The file of a chat template, by its package and its name there, such as `trl/qwen3_8`."""
+    package, _, stem = name.partition("/")
+    return FOLDER / "pypi" / f"{package}-templates" / f"{stem}.jinja"

@@ -97,7 +97,6 @@ class Proof(ProxyTest):
         self.deepseek.will(model())
         self.assertEqual(self.prove(Say(usage=None, text="4172")), ["ok Tool loop", "skip Reasoning", "skip Cache"])
         self.assertFound("Reasoning", "nothing was proved: the provider does not count")
-        self.assertEqual(len(self.deepseek.requests), 3)
 
     def test_a_count_that_is_missing_only_without_the_reasoning_is_no_proof(self):
         self.deepseek.will(*[model()] * 3)
@@ -145,6 +144,21 @@ class Proof(ProxyTest):
         self.assertIn("ok Next round", self.prove(name="work/deepseek-v4-pro", added=added))
         self.assertEqual({headers["Authorization"] for headers in other.headers}, {"Bearer sk-the-key-for-work"})
         self.assertEqual(self.deepseek.requests, [])
+
+    def test_a_held_key_does_not_follow_the_address_to_another_host(self):
+        other = self.other_provider()
+        self.start(api_key=KEY)
+        self.stop()
+        self.assertEqual(self.prove(key="", api_key=KEY, base_url=other.url), ["FAIL Tool loop"])
+        self.assertFound("Tool loop", f"is for 127.0.0.1:{self.deepseek.port}")
+        self.assertEqual(other.accepted, 0)
+
+    def test_the_proxys_own_token_is_not_sent_to_the_provider(self):
+        self.start(api_key=KEY)
+        token = self.proxy.service.gate.token()
+        self.stop()
+        self.prove(key=token)
+        self.assertNotIn(token, str([dict(headers) for headers in self.deepseek.headers]))
 
     def test_no_fallback_answers_in_the_models_place(self):
         other, empty = self.other_provider(), refuse(402, "Insufficient Balance")

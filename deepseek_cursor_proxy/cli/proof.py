@@ -5,6 +5,7 @@ prompt's tokens tells the truth, so each follow-up is sent twice: with the reaso
 """
 
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +16,7 @@ from ..errors import CheckSkipped, ProxyError, UpstreamError
 from ..server.app import Proxy
 from ..settings.schema import Settings
 from ..system.connections import fetch
+from ..system.files import beside
 from ..system.jsontext import JsonObject, member, members, parse_object
 from ..system.limits import Limits
 from ..usage.costs import Charge, read_usage
@@ -45,7 +47,7 @@ class _Answer(NamedTuple):
 
 def prove(settings: Settings, api_key: str, model: str) -> Iterator[Finding]:
     """At most five small requests. `api_key` is what a client would send, and may be empty."""
-    settings = _harmless(settings, api_key)
+    settings = settings._replace(access_token=(api_key or secrets.token_hex(20),))  # Nobody else may call our proxies.
     chat: list[JsonObject] = [{"role": "system", "content": _STOCK}, {"role": "user", "content": _QUESTION}]
     try:
         with _temporary_proxy(settings) as proxy:
@@ -56,8 +58,8 @@ def prove(settings: Settings, api_key: str, model: str) -> Iterator[Finding]:
             second = _ask(proxy, model, this_round)
             next_round = [*this_round, *second.messages, {"role": "user", "content": "Thank you. Reply with OK."}]
             third = _ask(proxy, model, next_round)
-    except ProxyError as error:  # The proxy has already added what to do.
-        yield Finding("Tool loop", "FAIL", error.message)
+    except (ProxyError, OSError) as error:  # The proxy has already added what to do.
+        yield Finding("Tool loop", "FAIL", str(error))
         return
     yield Finding("Tool loop", "ok", f"{model} called a tool, took its result, and answered a new message")
 
@@ -65,12 +67,12 @@ def prove(settings: Settings, api_key: str, model: str) -> Iterator[Finding]:
         if len(first.reasoning) < _SHORTEST_REASONING:
             raise CheckSkipped("the model showed little or no thinking. If it can think, add :high to its name")
         least_gain = len(first.reasoning) // _LONGEST_TOKEN
-        is_read, evidence = _compare(settings, model, this_round, second, least_gain)
+        is_read, evidence = _compare(settings, model, this_round, second.usage.tokens.prompt, least_gain)
         if not is_read:
             yield Finding("Reasoning", "FAIL", f"The model ignores it after a tool's result ({evidence}). {_ADVICE}")
         else:
             yield Finding("Reasoning", "ok", f"the model reads it after a tool's result ({evidence})")
-            is_read, evidence = _compare(settings, model, next_round, third, least_gain)
+            is_read, evidence = _compare(settings, model, next_round, third.usage.tokens.prompt, least_gain)
             verdict = "still reads it" if is_read else "loses it"
             text = f"the model {verdict} after your next message ({evidence})"
             yield Finding("Next round", "ok" if is_read else "warn", text)
@@ -79,13 +81,8 @@ def prove(settings: Settings, api_key: str, model: str) -> Iterator[Finding]:
     yield _about_cache(max(second.usage, third.usage, key=lambda usage: usage.tokens.cache_hit))
 
 
-def _compare(
-    settings: Settings, model: str, chat: list[JsonObject], restored: _Answer, least_gain: int
-) -> tuple[bool, str]:
-    """Whether the model has read this chat's reasoning, and the evidence in words."""
-    count = restored.usage.tokens.prompt
-    if not count:
-        raise CheckSkipped("the provider does not count the prompt's tokens")
+def _compare(settings: Settings, model: str, chat: list[JsonObject], count: int, least_gain: int) -> tuple[bool, str]:
+    """Whether the model has read this chat's reasoning, and the evidence. `count` is that of the chat with it."""
     try:
         with _temporary_proxy(settings) as proxy:  # Its store is empty, so it sends each turn with empty reasoning.
             without = _ask(proxy, model, chat).usage.tokens.prompt
@@ -93,8 +90,8 @@ def _compare(
         if error.status != 400:
             raise
         return True, "the provider accepts the chat with it, and refuses the chat without"
-    if not without:
-        raise CheckSkipped("the provider does not always count the prompt's tokens")
+    if not (count and without):
+        raise CheckSkipped("the provider does not count the prompt's tokens")
     return count - without >= least_gain, f"{count:,} prompt tokens with it, {without:,} without"
 
 
@@ -108,25 +105,18 @@ def _about_cache(usage: Charge) -> Finding:
     return Finding("Cache", "ok", f"the provider had cached {hits:,} of {prompt:,} prompt tokens")
 
 
-def _harmless(settings: Settings, api_key: str) -> Settings:
-    """Settings under which only we can call, no other model answers, and nothing of the user's is written."""
-    return settings._replace(
-        host="127.0.0.1",
-        port=0,
-        access_token=(api_key or secrets.token_hex(20),),
-        fallback_model=None,
-        added={name: setup._replace(fallback_model=None) for name, setup in settings.added.items()},
-        missing_reasoning_strategy="recover",
-        display_reasoning=False,
-        trace_dir=None,
-    )
-
-
 @contextmanager
 def _temporary_proxy(settings: Settings) -> Iterator[Proxy]:
+    """It writes nothing of the user's, and lets no other model answer."""
     with tempfile.TemporaryDirectory(prefix="deepseek-cursor-proxy-") as folder:
         store = Path(folder, "store.sqlite3")
-        with closing(Proxy(settings._replace(reasoning_content_path=store), Limits())) as proxy:
+        for name in ("hosts", "token"):  # Without these it would not know which secrets must stay away from a host.
+            if (original := beside(settings.reasoning_content_path, name)).is_file():
+                shutil.copyfile(original, beside(store, name))
+        added = {name: setup._replace(fallback_model=None) for name, setup in settings.added.items()}
+        settings = settings._replace(added=added, fallback_model=None, missing_reasoning_strategy="recover")
+        settings = settings._replace(host="127.0.0.1", port=0, reasoning_content_path=store, trace_dir=None)
+        with closing(Proxy(settings, Limits())) as proxy:
             yield proxy
 
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from ..support.client import KEY, Client, assistant, result, system, tool, user
-from ..support.deepseek import call
+from ..support.deepseek import Say, call
 from ..support.loopback import eventually
 from ..support.pictures import image
 from . import programs, tiny_model
@@ -122,6 +122,20 @@ class RealLlamaServer(ConformanceTest):
 
     def test_a_full_context_is_named_at_once_with_what_to_do(self):
         self.assertRefused(self.ask(user("x" * CONTEXT)), 400, "new chat")
+
+    def test_old_reasoning_that_overfills_the_context_is_left_out(self):
+        self.config.parent.mkdir()
+        self.config.write_text(f"home.provider: llamacpp\nhome.base_url: {self.llama.url}\nhome.api_key: {KEY}\n")
+        self.running = self.launch("--access-token", "for-the-client")
+        self.deepseek.will(Say(" ".join(map(str, range(CONTEXT // 4))), "It is fixed.", piece=CONTEXT))
+        first = self.answered(user(), model="deepseek-v4-pro", key="for-the-client")
+        second = self.answered(user(), first.turn, user("Go on."), model=f"home/{MODEL}", key="for-the-client")
+        self.assertEqual(second.finish, "tool_calls")
+        self.running.wait_for("the reasoning of the oldest .* is left out")
+
+    def test_the_list_of_models_has_the_context_that_the_server_was_started_with(self):
+        self.answered(user())
+        eventually(lambda: self.running.get("/v1/models").json["data"][0].get("context_length") == CONTEXT)
 
     def test_a_wrong_key_is_named_with_what_to_do(self):
         self.assertRefused(self.ask(user(), key="sk-wrong-key"), 401, "API key")

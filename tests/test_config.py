@@ -11,10 +11,13 @@ from deepseek_cursor_proxy import cli
 from deepseek_cursor_proxy.cli.config import Draft
 from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.settings import formats, sources
+from deepseek_cursor_proxy.settings.routes import offer_of
 from deepseek_cursor_proxy.system import files
 
 from .support.client import KEY
+from .support.deepseek import FakeDeepSeek
 from .support.harness import IS_WINDOWS, SAMPLES, ProxyTest
+from .support.loopback import eventually
 
 
 class CommandTest(ProxyTest):
@@ -42,7 +45,7 @@ class ConfigTest(CommandTest):
         self.config.write_bytes(text.encode())
 
     def settings(self):
-        return sources.load({"config": str(self.config)}, {})
+        return sources.load({"config": str(self.config), "reasoning_content_path": str(self.store)}, {})
 
 
 class Config(ConfigTest):
@@ -93,18 +96,29 @@ class Config(ConfigTest):
             self.assertEqual((status, words in output, KEY in output), (2, True, False), output)
         self.assertEqual(self.config.read_text(), "port: 1 # Mine.\n")
 
-    def test_a_held_key_never_follows_its_provider_to_another_host(self):
-        self.write(before := "api_key: sk-deepseeks\n")
-        self.assertEqual(self.do("config", "set", "base_url", "https://openrouter.ai/api/v1")[0], 2)
+    def test_a_slip_in_a_models_name_is_refused_at_once(self):
+        self.write(before := "glm.api_key: sk-glm\n")
+        for key in ("model", "vision_model", "fallback_model", "subagent_model", "glm.fallback_model"):
+            status, output = self.do("config", "set", key, "gml/glm-5.4")
+            self.assertEqual((status, f"`{key}` does not work" in output, "glm/glm-5.4" in output), (2, True, True))
         self.assertEqual(self.config.read_text(), before)
-        self.do("config", "set", "base_url", "https://openrouter.ai/api/v1", typed="sk-or\n")
-        self.assertEqual(self.do("config", "set", "base_url", "https://openrouter.ai/api/v2")[0], 0)
-        self.assertEqual(self.config.read_text(), "api_key: sk-or\nbase_url: https://openrouter.ai/api/v2\n")
+        self.assertEqual(self.do("config", "set", "fallback_model", "glm/glm-5.4")[0], 0)
+        self.assertRegex(self.do("config", "unset", "glm")[1], "Nothing was changed.*fallback_model")
 
-    def test_a_key_in_a_header_does_not_follow_either_but_other_headers_do(self):
-        for header, status in (("Authorization=Bearer sk-work", 2), ("X-Team=a", 0)):
-            self.write(f"work.base_url: http://one/v1\nwork.extra_headers: {header}\n")
-            self.assertEqual(self.do("config", "set", "work.base_url", "http://two/v1")[0], status)
+    def test_a_removed_providers_prefix_is_refused_until_it_is_unset_once_more(self):
+        self.write("my-box.base_url: http://one/v1\n")
+        self.assertIn("Unset my-box in", self.do("config", "unset", "My-Box")[1])
+        self.assertEqual(offer_of(self.settings()).removed, {"my-box"})
+        self.assertIn("my-box is forgotten", self.do("config", "unset", "my-box")[1])
+        self.assertEqual(offer_of(self.settings()).removed, set())
+        self.assertIn("unknown setting", self.do("config", "unset", "my-box")[1])
+
+    def test_a_provider_that_is_set_up_wrongly_can_be_removed(self):
+        self.write("work.provider: vllm\n")
+        self.assertEqual((self.do("config", "unset", "work")[0], self.settings().added), (0, {}))
+
+    def test_a_provider_in_a_variable_is_not_called_removed(self):
+        self.assertIn("set by a variable", self.do("config", "unset", "kimi", PROXY_KIMI_API_KEY=KEY)[1])
 
     def test_unsetting_a_providers_name_removes_all_its_lines_and_no_other(self):
         self.write("my-box.base_url: http://one/v1\nmy-box.provider: vllm\nkimi.api_key: sk-kimi\n")
@@ -155,6 +169,99 @@ class Config(ConfigTest):
         self.write((SAMPLES / "config-2026-05.yaml").read_text())
         self.do("config", "set", "reasoning_cache_max_age_seconds", "2592000")
         self.assertEqual(self.settings().reasoning_cache_max_age_seconds, 2592000)
+
+
+class AnotherHost(ConfigTest):
+    """The proxy holds a key for one host, and the address comes to be another's."""
+
+    def setUp(self):
+        super().setUp()
+        self.other = FakeDeepSeek()
+        self.addCleanup(self.other.close)
+
+    def launch(self, *flags, **variables):
+        return super().launch(*flags, **{"PROXY_BASE_URL": "", **variables})
+
+    def set_up(self, prefix="", lines=""):
+        self.write(f"access_token: mine\n{prefix}base_url: {self.deepseek.url}\n{prefix}provider: deepseek\n{lines}")
+
+    def assertWithheld(self, proxy, setting, model="deepseek-flash"):
+        self.assertRefused(proxy.chat(key="mine", model=model), 403, f"config set {setting}")
+        self.assertEqual(self.other.accepted, 0)
+
+    def test_the_key_follows_no_edit_flag_or_variable(self):
+        self.set_up()
+        self.do("config", "set", "api_key", typed=KEY)
+        self.assertWithheld(self.launch("--base-url", self.other.url), "api_key")
+        self.assertWithheld(self.launch(DEEPSEEK_BASE_URL=self.other.url), "api_key")
+        self.assertEqual(self.launch().chat(key="mine").status, 200)
+        self.write(self.config.read_text().replace(self.deepseek.url, self.other.url))
+        self.assertWithheld(self.launch(), "api_key")
+
+    def test_a_key_that_was_typed_into_the_file_does_not_follow_an_edit_while_the_proxy_runs(self):
+        self.set_up(lines=f"api_key: {KEY}\n")
+        proxy = self.launch()
+        self.write(self.config.read_text().replace(self.deepseek.url, self.other.url))
+        proxy.wait_for("apply now: base_url")
+        self.assertWithheld(proxy, "api_key")
+
+    def test_a_new_address_says_at_once_which_key_is_withheld_wherever_that_is(self):
+        for setting, line, variables in (
+            ("api_key", f"work.api_key: {KEY}", {}),
+            ("api_key", "", {"PROXY_WORK_API_KEY": KEY + "2"}),
+            ("extra_headers", f"work.extra_headers: Authorization=Bearer {KEY}3", {}),
+            ("extra_headers", f"work.api_key: sk-new\nwork.extra_headers: X-Auth-Token={KEY}4", {}),
+        ):
+            self.set_up("work.", line)
+            output = self.do("config", "set", "work.base_url", self.other.url, **variables)[1]
+            self.assertIn("does not send it to", output)
+            if "sk-new" in line:
+                output = self.do("config", "set", "work.api_key", typed="sk-newer")[1]
+            self.assertIn(f"config set work.{setting}", output)
+            self.assertWithheld(proxy := self.launch(**variables), f"work.{setting}", "work/deepseek-flash")
+            proxy.stop()
+
+    def test_a_key_in_a_variable_that_only_the_running_proxy_has_is_named_too(self):
+        self.set_up()
+        proxy = self.launch(PROXY_API_KEY=KEY)
+        proxy.wait_for("Base URL")
+        output = self.do("config", "set", "base_url", self.other.url)[1]
+        self.assertRegex(output, "PROXY_API_KEY is for .* does not send it .*config set api_key")
+        proxy.wait_for("apply now: base_url")
+        self.assertWithheld(proxy, "api_key")
+
+    def test_another_path_and_a_header_without_a_key_change_nothing(self):
+        self.set_up(lines=f"api_key: {KEY}\n")
+        self.assertNotIn("does not send", self.do("config", "set", "base_url", self.deepseek.url + "/v2")[1])
+        self.set_up(lines="extra_headers: X-Team=a\n")
+        self.assertNotIn("does not send", self.do("config", "set", "base_url", self.other.url)[1])
+
+    def test_entering_the_same_key_again_lets_it_move_in_a_running_proxy(self):
+        self.set_up(lines=f"api_key: {KEY}\n")
+        self.do("config", "set", "base_url", self.other.url)
+        self.assertWithheld(proxy := self.launch(), "api_key")
+        self.assertNotIn("does not send", self.do("config", "set", "api_key", typed=KEY)[1])
+        eventually(lambda: proxy.chat(key="mine").status == 200)
+        self.assertEqual(self.other.headers[-1]["Authorization"], f"Bearer {KEY}")
+
+    def test_a_key_in_a_variable_moves_only_when_that_very_key_is_entered(self):
+        self.set_up()
+        self.do("config", "set", "base_url", self.other.url, PROXY_API_KEY=KEY)
+        output = self.do("config", "set", "api_key", typed="sk-new", PROXY_API_KEY=KEY)[1]
+        self.assertRegex(output, "does not send.*\nPROXY_API_KEY still wins")
+        self.assertWithheld(self.launch(PROXY_API_KEY=KEY), "api_key")
+        self.do("config", "set", "api_key", typed=KEY, PROXY_API_KEY=KEY)
+        self.assertEqual(self.launch(PROXY_API_KEY=KEY).chat(key="mine").status, 200)
+
+    def test_a_header_moves_when_it_is_entered_again(self):
+        self.set_up(lines=f"extra_headers: Api-Key={KEY}\n")
+        self.assertIn("does not send", self.do("config", "set", "base_url", self.other.url)[1])
+        self.assertNotIn("does not send", self.do("config", "set", "extra_headers", typed=f"Api-Key={KEY}")[1])
+
+    def test_a_key_that_says_whose_it_is_waits_for_its_own_address(self):
+        output = self.do("config", "set", "api_key", typed="sk-or-v1-abc")[1]
+        self.assertRegex(output, "is OpenRouter's, so the proxy does not send it to DeepSeek.*base_url")
+        self.assertNotIn("does not send", self.do("config", "set", "base_url", "https://openrouter.ai/api/v1")[1])
 
 
 class TwoWriters(ConfigTest):

@@ -89,7 +89,7 @@ class Watched(ProxyTest):
         self.assertEqual(self.sent()["reasoning_effort"], "low")
 
     def test_the_token_is_never_forwarded_once_the_held_key_is_gone(self):
-        self.watch(f"api_key: {KEY}")
+        self.watch(f"api_key: {KEY}", provider="deepseek")
         token = self.proxy.service.gate.token()
         self.save("# api_key:")
         self.assertRefused(self.chat(key=token, headers=OUTSIDE), 403, "holds no API key")

@@ -7,6 +7,7 @@ from unittest import mock
 from deepseek_cursor_proxy.errors import SettingsError
 from deepseek_cursor_proxy.models import providers
 from deepseek_cursor_proxy.settings import sources
+from deepseek_cursor_proxy.settings.routes import routes_of
 from deepseek_cursor_proxy.settings.schema import DECLARATIONS, Settings, default_file
 
 from .support.harness import ROOT, SAMPLES, ProxyTest
@@ -192,6 +193,22 @@ class Paths(SettingsTest):
         self.assertEqual(self.load(trace_dir=str(folder / "t")).trace_dir, folder / "t")
         with self.assertRaisesRegex(SettingsError, "without variables"):
             self.load(trace_dir="$work/t")
+
+
+class Providers(SettingsTest):
+    def test_a_slip_is_refused_with_its_line_for_the_main_provider_and_an_added_one_alike(self):
+        for prefix in ("", "work."):
+            for text, words in (
+                ("provider: vlm", "provider` must be one of .* not 'vlm'"),
+                ("provider: sk-" + "hunter22" * 3, "must be one of(?!.*hunter22)"),
+                (f"provider: kimi\n{prefix}base_url: https://api.deepseek.com", "Kimi's API key would go there"),
+            ):
+                with self.assertRaisesRegex(SettingsError, f"line 2: .*{words}"):
+                    routes_of(self.load(f"port: 1\n{prefix}{text}"))
+
+    def test_the_main_provider_may_have_anothers_form_and_needs_no_held_key(self):
+        routes = routes_of(self.load("provider: vllm\nbase_url: https://integrate.api.nvidia.com/v1"))
+        self.assertEqual(routes[""].provider.name, "vllm")
 
 
 class Values(SettingsTest):

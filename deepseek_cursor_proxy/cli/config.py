@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import SettingsError, SetupError, config_command
-from ..settings import formats, sources
+from ..errors import SettingsError, SetupError, command, config_command
+from ..models.routes import Route
+from ..settings import formats, hosts, slips, sources
 from ..settings.formats import Entry
 from ..settings.routes import offer_of, routes_of
 from ..settings.schema import (
@@ -15,6 +16,7 @@ from ..settings.schema import (
     MISSPELLINGS,
     NEED_RESTART,
     PROVIDER_FIELDS,
+    ProviderSettings,
     Settings,
     declaration_of,
     default_file,
@@ -35,11 +37,9 @@ def config(words: list[str], flags: Mapping[str, str]) -> int:
             _show(flags, run)
         case ["set", key, *value] if len(value) < 2:
             key = _known(key)
-            _change(flags, run, key, _value_for(key, value))
-        case ["unset", key]:
-            _change(
-                flags, run, key.lower() if key.lower() in Draft(flags, run).providers() else formats.key_of(key), None
-            )
+            _set(Draft(flags, run), run, key, _value_for(key, value))
+        case ["unset", name]:
+            _unset(Draft(flags, run), run, name)
         case _:
             raise SettingsError(
                 "Use `config`, `config set KEY VALUE` or `config unset KEY`. Put quotes around a value with spaces."
@@ -89,9 +89,6 @@ class Draft:
         except SettingsError as error:
             return str(error)
         return ""
-
-    def providers(self) -> list[str]:
-        return [] if self.problem() else list(self.settings().added)
 
     def winner_over(self, key: str) -> str:
         """Says which flag, variable or other line keeps this key's line from applying, if one does."""
@@ -157,7 +154,7 @@ def _show(flags: Mapping[str, str], run: Running | None) -> None:
     values, secrets = settings.by_key(), {one.name: one for one in (run.overrides if run else ()) if not one.text}
     rows = []
     for key, entry in {**settings.origins, **secrets}.items():
-        declaration = sources.checked_declaration(key, entry.where)
+        declaration = slips.checked_declaration(key, entry.where)
         if key in secrets or key not in DECLARATIONS or values[key] != declaration.default:
             where = entry.where.removeprefix(f"{settings.config_path}, ")
             rows.append((f"{key}: {'(hidden)' if declaration.is_secret else entry.text}", where))
@@ -167,51 +164,85 @@ def _show(flags: Mapping[str, str], run: Running | None) -> None:
         say(f"Every setting has its default. {config_command('KEY', 'VALUE')} changes one, and --help lists them.")
 
 
-def _change(flags: Mapping[str, str], run: Running | None, key: str, value: str | None) -> None:
-    draft = Draft(flags, run)
-    before, was_wrong = draft.text, bool(draft.problem())
-    earlier = None if was_wrong else draft.settings()
-    is_provider = value is None and key in draft.providers()
-    for name in [f"{key}.{field}" for field in PROVIDER_FIELDS] if is_provider else [key]:
-        draft.set(name, value)
-    if value is None and draft.text == before:
-        say(f"{_known(key)} is not set in {draft.path}.")
+def _set(draft: Draft, run: Running | None, key: str, value: str) -> None:
+    earlier = None if draft.problem() else draft.settings()
+    draft.set(key, value)
+    _apply(draft, run, earlier, key, value)
+
+
+def _unset(draft: Draft, run: Running | None, name: str) -> None:
+    """The name is a key, even a misspelt one, or else a provider's, which stands for all of its keys."""
+    earlier, before = None if draft.problem() else draft.settings(), draft.text
+    key, provider = formats.key_of(name), name.lower()
+    for one in (key, *(f"{provider}.{field}" for field in PROVIDER_FIELDS)):
+        draft.set(one, None)
+    if draft.text != before:
+        _apply(draft, run, earlier, key if declaration_of(key) else provider, None)
+    elif earlier and provider in earlier.added:
+        say(f"{provider} is set by a variable, and not in {draft.path}. {command('config')} names it.")
+    elif earlier and hosts.forget_removed(earlier, provider):
+        say(f"{provider} is forgotten. A model's name that begins with {provider}/ may now go to the main provider.")
+    else:
+        say(f"{_known(name)} is not set in {draft.path}.")
+
+
+def _apply(draft: Draft, run: Running | None, earlier: Settings | None, key: str, value: str | None) -> None:
+    """Check and save a change, and say what follows from it. `earlier` is None if the file was wrong already."""
+    done = f"{'Unset' if value is None else 'Set'} {key} in {draft.path}."
+    if problem := draft.problem():
+        if earlier:
+            raise SettingsError(f"Nothing was changed, because the file would then be wrong. {problem}")
+        draft.save()  # A file with two slips must be mendable one line at a time.
+        say(done, f"The file does not apply yet. {problem}")
         return
-    # A file with two slips must be mendable one line at a time.
-    if (problem := draft.problem()) and not was_wrong:
-        raise SettingsError(f"Nothing was changed, because the file would then be wrong. {problem}")
-    for moved in _moved_keys(earlier, draft.settings()) if earlier and not problem else ():
-        say(f"The address changes, so {moved} would go to another host. Give its value for the new one.")
-        draft.set(moved, _value_for(moved, []))
+    settings = draft.settings()
+    # The hosts are recorded first, because a running proxy may read the file at once.
+    left = _routes_left(earlier, settings) if earlier else []
+    hosts.note(earlier or settings, left)
+    if value is not None:
+        _entrust(settings, key, value)
     draft.save()
-    say(f"{'Unset' if value is None else 'Set'} {key} in {draft.path}.")
-    if problem:
-        say(f"The file does not apply yet. {problem}")
-        return
+    say(done, *_withheld_keys(settings, run, left))
     if winner := draft.winner_over(key):
         say(winner)
-    elif run and (key in (*NEED_RESTART, "ngrok") or not run.would_reload(draft.settings())):
-        say("It applies after a restart: run `deepseek-cursor-proxy stop`, and start the proxy again.")
+    elif run and (key in (*NEED_RESTART, "ngrok") or not run.would_reload(settings)):
+        say(f"It applies after a restart: run {command('restart')}.")
     elif run:
         say("The running proxy applies it within two seconds.")
 
 
-def _moved_keys(old: Settings, new: Settings) -> list[str]:
-    """The API keys in the file whose provider has another host now. They must change in the same save."""
-    before = routes_of(old)
-    moved = (route for name, route in routes_of(new).items() if name in before and before[name].host != route.host)
-    keys = (
-        route.setting("api_key" if new.by_key().get(route.setting("api_key")) else "extra_headers")
-        for route in moved
-        if route.held_key
-    )
-    entries = map(new.origins.get, keys)
-    return [entry.name for entry in entries if entry and not sources.is_override(entry)]
+def _routes_left(earlier: Settings, settings: Settings) -> list[Route]:
+    """The earlier routes that are gone now, or have another host."""
+    now = {name: route.host for name, route in routes_of(settings).items()}
+    return [route for name, route in routes_of(earlier).items() if route.host and now.get(name) != route.host]
+
+
+def _entrust(settings: Settings, key: str, value: str) -> None:
+    """Only what was typed gains the host. A variable that wins over the file may hold another host's key."""
+    name, _, field = key.rpartition(".")
+    route = routes_of(settings).get(name)
+    if route and route.host and field in ("api_key", "extra_headers"):
+        typed = ProviderSettings(**{field: DECLARATIONS[field].parse(value)})
+        hosts.entrust(settings, route._replace(held_key=typed.held_key or "", extra_headers=typed.extra_headers), field)
+
+
+def _withheld_keys(settings: Settings, run: Running | None, left: list[Route]) -> Iterator[str]:
+    routes = routes_of(settings)
+    yield from filter(None, (route.key_problem() for route in routes.values()))
+    # This terminal may lack a variable in which the running proxy has a key.
+    unseen = {one.name: one.where for one in (run.overrides if run else ()) if one.where not in os.environ}
+    for old in left:
+        for key in (old.setting("api_key"), old.setting("extra_headers")):
+            if key in unseen and old.name in routes:
+                yield (
+                    f"A key in {unseen[key]} is for {old.host}, so the proxy does not send it to the new host."
+                    f" Change that variable, or let the same key move with {config_command(key)}."
+                )
 
 
 def _known(typed: str) -> str:
     key = formats.key_of(typed)
-    sources.checked_declaration(key, "config")
+    slips.checked_declaration(key, "config")
     return MISSPELLINGS.get(key, key)
 
 

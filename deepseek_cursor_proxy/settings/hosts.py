@@ -65,6 +65,13 @@ def forget_removed(settings: Settings, name: str) -> bool:
     return is_removed
 
 
+def revision(settings: Settings) -> int:
+    """It changes with each entry. A key that is entered again for a new host leaves the config file as it was."""
+    with suppress(OSError):
+        return _file(settings).stat().st_size
+    return 0
+
+
 def _config_hash(settings: Settings) -> str:
     return hashlib.sha256(utf8(str(settings.config_path))).hexdigest()[:16]
 

@@ -1,6 +1,7 @@
 """Turns the settings into the routes and the model names that the proxy offers."""
 
 import re
+from collections.abc import Mapping
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -9,20 +10,18 @@ from ..models import names, providers
 from ..models.names import Offer
 from ..models.providers import Provider
 from ..models.routes import Route, Routes
+from ..system.terminal import redact
+from .formats import Entry
 from .hosts import Hosts
-from .schema import DECLARATIONS, ProviderSettings, Settings
+from .schema import DECLARATIONS, PROVIDER_FIELDS, ProviderSettings, Settings
+from .slips import nearest
 
 
 def routes_of(settings: Settings) -> Routes:
     if settings.backend == "cursor":
         return {"": Route("", providers.CURSOR, held_key=settings.held_key or "")}
-    routes = [_route("", _main_provider(settings), settings.main)]
-    for name, setup in settings.added.items():
-        # At an unknown address it gets DeepSeek's form, but nothing else that is DeepSeek's.
-        other = providers.UNKNOWN._replace(title=name, models=(), keys_page="", top_up_page="")
-        known = providers.by_name(setup.provider or name) or providers.by_address(setup.base_url)
-        routes.append(_route(name, known or other, setup))
-    hosts = Hosts(settings)
+    hosts, setups = Hosts(settings), {"": settings.main, **settings.added}
+    routes = (_route(name, _provider(name, setup, settings.origins), setup) for name, setup in setups.items())
     return {route.name: route._replace(strayed_keys=hosts.strayed_keys(route)) for route in routes}
 
 
@@ -88,16 +87,37 @@ def _is_private(hostname: str) -> bool:
         return bool(re.search(r"^[^.]*$|\.(localhost|local|lan|internal|home\.arpa|ts\.net)$", hostname))
 
 
-def _main_provider(settings: Settings) -> Provider:
-    at_address = providers.by_address(settings.base_url)
-    if not settings.provider:
-        return at_address or providers.UNKNOWN
-    named = providers.by_name(settings.provider)
-    if not named:
-        raise SettingsError(f"`provider` must be one of {', '.join(providers.NAMES)}, not {settings.provider[:60]!r}.")
-    if at_address is providers.DEEPSEEK and named is not at_address:  # That provider's API key would go to DeepSeek.
-        raise SettingsError(
-            f"`provider` is {named.name}, but `base_url` is still DeepSeek's. Set it to {named.title}'s address"
-            f"{named.url and ', such as '}{named.url}."
+def _provider(name: str, setup: ProviderSettings, origins: Mapping[str, Entry]) -> Provider:
+    """A slip is refused with the line or variable that it is in. The main provider's name is empty."""
+    prefix = f"{name}." if name else ""
+    named, at_address = providers.by_name(setup.provider or name), providers.by_address(setup.base_url)
+    if problem := _problem_with(prefix, setup, named, at_address):
+        keys = (prefix + key for key in ("provider", *PROVIDER_FIELDS))
+        raise SettingsError(next((f"{origins[key].where}: " for key in keys if key in origins), "") + problem)
+    # At an unknown address an added one gets DeepSeek's form, but nothing else that is DeepSeek's.
+    other = providers.UNKNOWN._replace(title=name, models=(), keys_page="", top_up_page="")
+    return named or at_address or (other if name else providers.UNKNOWN)
+
+
+def _problem_with(prefix: str, setup: ProviderSettings, named: Provider | None, at_address: Provider | None) -> str:
+    name, address = prefix.removesuffix("."), f"`{prefix}base_url`"
+    if setup.provider and not named:
+        typed = redact(setup.provider, ())[:60]
+        return f"`{prefix}provider` must be one of {', '.join(providers.NAMES)}, not {typed!r}."
+    if name and not setup.base_url and not named:
+        meant = nearest(name, providers.NAMES, cutoff=0.7)
+        return f"`{name}` is not a known provider, so it needs {address}.{meant and f' Did you mean `{meant}`?'}"
+    if named and not (setup.base_url or named.url):
+        return f"{named.title} has no usual address, so it needs {address}."
+    cloud = at_address if setup.base_url else named
+    if not cloud or setup.base_url.startswith("http:"):  # Only Ollama's port is known without https.
+        return ""
+    # The main provider may be given another's form on purpose, but not while its address is still the default.
+    if named and named is not cloud and (name or cloud is providers.DEEPSEEK):
+        return (
+            f"{address} is {cloud.title}'s address, so {named.title}'s API key would go there."
+            f" Set it to {named.title}'s address{named.url and ', such as '}{named.url}."
         )
-    return named
+    if name and not setup.held_key:
+        return f"`{name}` needs `{name}.api_key`. A client's own API key goes to the main provider alone."
+    return ""

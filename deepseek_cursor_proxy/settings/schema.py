@@ -282,10 +282,6 @@ class Settings:
         """The API key that the proxy itself sends to the main provider. Without one it forwards the client's."""
         return self.main.held_key
 
-    def mirror(self, is_cursor: bool) -> str:
-        is_shown = self.display_reasoning
-        return ("details" if self.collapsible_reasoning else "think") if is_shown else ""
-
     @property
     def secrets(self) -> tuple[str, ...]:
         of_providers = (secret for setup in (self.main, *self.added.values()) for secret in setup.secrets)

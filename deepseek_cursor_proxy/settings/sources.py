@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import SettingsError, command, config_command
-from ..models import providers
 from ..system.files import create_private, patiently
 from . import slips, values
 from .formats import Entry, read_config, read_dotenv
@@ -226,42 +225,12 @@ def _from_flags(entries: Iterable[Entry]) -> Layer:
 
 
 def _added_providers(merged: Layer) -> dict[str, ProviderSettings]:
-    groups: dict[str, Layer] = {}
+    groups: dict[str, dict[str, Any]] = {}
     for key, given in merged.items():
         name, dot, own_key = key.rpartition(".")
         if dot:
-            groups.setdefault(name, {})[own_key] = given
-    added = {name: ProviderSettings(**{key: one.value for key, one in own.items()}) for name, own in groups.items()}
-    for name, setup in added.items():
-        if problem := _problem_with(name, setup):
-            key, words = problem
-            raise SettingsError(f"{groups[name].get(key, next(iter(groups[name].values()))).entry.where}: {words}")
-    return added
-
-
-def _problem_with(name: str, setup: ProviderSettings) -> tuple[str, str] | None:
-    """The key that is at fault, and the cause."""
-    named, at_address = providers.by_name(setup.provider or name), providers.by_address(setup.base_url)
-    if setup.provider and not named:
-        return "provider", f"`{name}.provider` must be one of {', '.join(providers.NAMES)}."
-    if not setup.base_url and not named:
-        meant = nearest(name, providers.NAMES, cutoff=0.7)
-        return (
-            "",
-            f"`{name}` is not a known provider, so it needs `{name}.base_url`.{meant and f' Did you mean `{meant}`?'}",
-        )
-    if named and not (setup.base_url or named.url):
-        return "provider", f"{named.title} has no usual address, so it needs `{name}.base_url`."
-    host = at_address if setup.base_url else named
-    if host and host.url and (setup.base_url or host.url).startswith("https:"):  # It is a cloud service.
-        if named and named is not host:
-            return (
-                "base_url",
-                f"`{name}.base_url` is {host.title}'s address, so {named.title}'s API key would go there.",
-            )
-        if not setup.held_key:
-            return "", f"`{name}` needs `{name}.api_key`. A client's own API key goes to the main provider alone."
-    return None
+            groups.setdefault(name, {})[own_key] = given.value
+    return {name: ProviderSettings(**own) for name, own in groups.items()}
 
 
 def _implied(values: Mapping[str, Any], cause: Entry) -> Layer:

@@ -58,7 +58,7 @@ def main():
         chat(proxy, deepseek, stream=True)
         print(f"\nThe client dropped the reasoning, and the provider got it back: {deepseek.reasonings[0]!r}")
 
-        page = f"http://127.0.0.1:{proxy.port}/status"
+        page = proxy.state()["page_link"]
         print(f"The status page is {page}", flush=True)
         if sys.stdin.isatty():
             webbrowser.open(page)

@@ -1,19 +1,17 @@
 """The one loop of attempts: how many are billed, that each is counted, and the repairs that ask again."""
 
-import json
-import unittest
+from unittest import mock
 
-from deepseek_cursor_proxy.backends.completions.refusals import context_sizes, named_limit, refusal
+from deepseek_cursor_proxy.backends.completions import connection
 
 from .support.accounts import AccountsTest, usage
 from .support.client import assistant, result, system, user
-from .support.deepseek import Say, Silence, call, raw_stream, refuse, simple_rules
+from .support.deepseek import Say, Silence, call, overflow, raw_stream, refuse, simple_rules
 from .support.harness import ProxyTest
-from .support.stages import ROUTE
+from .support.pictures import image
 
 EMPTY, THINKING_ONLY = Say("", ""), Say("Hm.", "")
 DONE = "I changed a.py, and all of its tests pass now, too."
-STALL = "Next I will change the parser:"
 
 
 def half_a_body(then):
@@ -33,8 +31,8 @@ class Billing(AccountsTest):
     def test_a_third_reason_buys_no_fourth_attempt(self):
         item = call()
         turn = self.say(Say(calls=[item]), user()).turn
-        self.deepseek.will(EMPTY, THINKING_ONLY, Say("So.", STALL))
-        self.assertEqual(self.chat(user(), turn, result(item)).finish, "stop")
+        self.deepseek.will(EMPTY, THINKING_ONLY, Say("Hm.", "", finish="length"), Say("", DONE))
+        self.assertEqual(self.chat(user(), turn, result(item), max_tokens=9).finish, "length")
         self.assertEqual(len(self.deepseek.requests), 1 + 3)
 
     def test_a_whole_reply_that_is_cut_is_asked_for_twice_and_both_are_estimated(self):
@@ -64,6 +62,13 @@ class Billing(AccountsTest):
         self.assertIsNotNone(self.chat().error)
         self.assertLessEqual(len(self.deepseek.requests), 3)
 
+    def test_a_note_is_in_the_log_once_however_many_attempts_are_made(self):
+        self.deepseek.will(refuse(503), refuse(503))
+        self.chat(user([image()]))
+        self.assertEqual(self.last()["remarks"].count("became a note"), 1)
+        self.assertNotRegex(self.last()["remarks"], r"cannot see \(\d times")
+        self.assertIn("retried after 503 (2 times)", self.last()["remarks"])
+
     def test_the_users_own_key_behind_openrouter_counts_with_the_fee(self):
         for is_byok, cost in ((True, 7.75), (False, 0.25)):
             figures = {"cost": 0.25, "is_byok": is_byok, "cost_details": {"upstream_inference_cost": 7.5}}
@@ -73,105 +78,6 @@ class Billing(AccountsTest):
     def test_a_chat_is_uploaded_as_compact_utf_8(self):
         self.deepseek.rules = lambda raw: None if '"content":"思考"'.encode() in raw else "Escaped."
         self.sent(user("思考"))
-
-
-class Wordings(unittest.TestCase):
-    def test_each_wording_of_a_limit_is_read(self):
-        for kind, words, limit in (
-            (
-                "max_tokens",
-                "max_tokens is too large: 384000. This model supports at most 131072 completion tokens.",
-                131072,
-            ),
-            ("max_tokens", "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]", 8192),
-            ("max_tokens", "InvalidParameter: Range of max_tokens should be [1, 16384]", 16384),
-            ("max_tokens", "max_tokens (current value: 4096) must be between 0 and 4000", 4000),
-            ("max_tokens", "`max_tokens` is not valid: integer above maximum value, expected a value <= 32768", 32768),
-            ("max_tokens", "`max_tokens` must be less than or equal to `8000`", 8000),
-            ("max_tokens", "max_tokens: 200000 > 64000, which is the maximum allowed", 64000),
-            ("max_tokens", "max_tokens must be at least 16", None),
-            ("images", "At most 4 image(s) may be provided in one prompt.", 4),
-            ("images", "request contains 52 images, exceeding the maximum of 50 allowed per request", 50),
-            ("images", "Too many images in request. Max is 10.", 10),
-            ("images", "too many images in the message, max allowed is 16", 16),
-            ("images", "Image count 5 exceeds limit 4 per request.", 4),
-            ("images", "Too much media: 0 document pages + 107 images > 100", 100),
-            ("images", "Model only supports text input; received unsupported content type", 0),
-            ("images", "No endpoints found that support image input", 0),
-            ("images", "/models/qwen is not a multimodal model", 0),
-            ("images", "this model does not support image input (ref: 1)", 0),
-            ("images", "This model does not support image -- advice", 0),
-            ("images", "image input is not supported - hint: provide the mmproj", 0),
-            ("images", "unknown variant `image_url`, expected `text`", 0),
-            ("images", "This model does not support image URLs", None),
-            ("images", "The image is larger than 5 MB", None),
-        ):
-            with self.subTest(words):
-                self.assertEqual(named_limit(kind, words), limit)
-
-    def test_each_refusal_gets_its_true_cause_and_is_retried_only_if_that_may_pass(self):
-        contexts = (
-            "This endpoint's maximum context length is 163840 tokens.",
-            "This model's maximum prompt length is 131072",
-            "Input length 9 exceeds the maximum allowed input length of 8 tokens.",
-            "prompt is too long: 213462 tokens > 200000 maximum",
-            "Prompt exceeds max length",
-            "Your input exceeds the context window of this model",
-            "the request exceeds the available context size, try increasing it",
-            "invalid params, context window exceeds limit",
-            "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575)",
-            "The input (9 tokens) is longer than the model's context length (8 tokens).",
-            "Your request exceeded model token limit: 262144",
-            "Range of input length should be [1, 98304]",
-        )
-        for status, words, code, cause, advice, is_transient in (
-            *((500, words, None, "context", "/summarize", False) for words in contexts),
-            (
-                429,
-                "you have reached your weekly usage limit, upgrade for higher limits",
-                None,
-                "quota",
-                "renews",
-                False,
-            ),
-            (429, "Monthly limit reached", None, "quota", "no retry helps", False),
-            (429, "余额不足或无可用资源包", "1113", "money", "Top up", False),
-            (
-                400,
-                "Access denied, please make sure your account is in good standing.",
-                "Arrearage",
-                "money",
-                "Top up",
-                False,
-            ),
-            (429, "Your account is suspended due to insufficient balance", None, "money", "top_up", False),
-            (429, "Your concurrency limit is 39. Please top up your balance.", None, "", "Top up", True),
-            (429, "Rate limit exceeded", None, "", "Wait a minute", True),
-            (429, "The service may be temporarily overloaded", "1305", "down", "few minutes", True),
-            (503, "Service is too busy.", None, "down", "few minutes", True),
-            (404, "No endpoints found that support tool use.", None, "model", "allow more hosts", False),
-            (404, "Not found", None, "address", "base_url", False),
-            (410, "It has reached its end of life.", None, "model", "Correct the model's name", False),
-            (400, "decoded body exceeds 50331648 bytes", None, "", "too large", False),
-            (403, "Kimi For Coding is currently only available for Coding Agents", None, "key", "does not pose", False),
-            (401, "Wrong key", None, "key", "config set api_key", False),
-        ):
-            with self.subTest(words):
-                error = refusal(status, json.dumps({"error": {"message": words, "code": code}}).encode(), ROUTE)
-                self.assertEqual((error.cause, error.transient), (cause, is_transient))
-                self.assertIn(advice, error.message.partition(" -- ")[2])
-
-    def test_the_sizes_in_a_full_contexts_refusal_are_read_where_they_are_certain(self):
-        for words, sizes in (
-            (
-                "length is 1048576 tokens. You requested 1500000 (1100000 in the messages, 400000 in the",
-                (1048576, 1100000),
-            ),
-            ("prompt is too long: 213,462 tokens > 200,000 maximum", (200_000, 213_462)),
-            ("length is 163840 tokens. You requested about 200000 tokens (190000 of text input)", (0, 0)),
-            ("Prompt too long", (0, 0)),
-        ):
-            self.assertEqual(context_sizes(words), sizes)
 
 
 class OutputLimit(ProxyTest):
@@ -187,6 +93,13 @@ class OutputLimit(ProxyTest):
         self.sent(max_tokens=384_000, model="deepseek-flash")
         self.assertEqual(self.limits(), [384_000, 131_072, 131_072, 100, None, 384_000])
         self.assertLogged("sent again with max_tokens 131072")
+
+    def test_it_is_tried_again_after_an_hour(self):
+        with mock.patch.object(connection, "LESSON_LIFETIME", -1):
+            self.deepseek.will(OutputLimit.TOO_LARGE)
+            for _ in range(2):
+                self.sent(max_tokens=384_000)
+        self.assertEqual(self.limits(), [384_000, 131_072, 384_000])
 
     def test_it_is_passed_on_if_it_is_not_about_our_limit_or_repairs_are_off(self):
         for settings, limit in (
@@ -257,15 +170,7 @@ class FullContext(AccountsTest):
         self.assertRefused(self.chat(user(), assistant("So.", reasoning_content=long), user()), 400, "/summarize")
         self.assertEqual(self.refusals, 2)
 
-    def test_the_request_to_go_on_never_costs_the_current_round_its_reasoning(self):
-        item, long = call(), " ".join(map(str, range(1000)))
-        turn = self.say(Say(long, calls=[item], piece=50_000), user()).turn
-        self.deepseek.will(Say("Hm.", "Next I will edit:"), refuse(400, "Prompt too long"))
-        self.assertEqual(self.chat(user(), turn, result(item)).finish, "stop")
-        self.assertEqual((len(self.deepseek.requests), self.deepseek.reasonings[0]), (3, long))
-
     def test_where_the_prompt_fits_only_max_tokens_is_lowered(self):
-        self.round()
         for words in (
             "'max_tokens' is too large: 32000. This model's maximum context length is 32768 tokens and your request has"
             " 4176 input tokens (32000 > 32768 - 4176).",
@@ -273,7 +178,34 @@ class FullContext(AccountsTest):
         ):
             self.deepseek.will(refuse(400, words))
             self.assertEqual(self.sent(*self.history, user(), max_tokens=32_000)["max_tokens"], 28_592)
-            self.assertTrue(all(self.deepseek.reasonings))
+
+    def test_with_ample_room_all_reasoning_stays_and_with_little_the_oldest_goes_so_that_the_answer_is_whole(self):
+        self.round()
+        for prompt, max_tokens, is_kept in ((1_000_000, 48_576, True), (1_046_076, 64_000, False)):
+            self.deepseek.will(overflow(prompt, 64_000))
+            self.assertEqual(self.sent(*self.history, user(), max_tokens=64_000)["max_tokens"], max_tokens)
+            self.assertEqual(all(self.deepseek.reasonings), is_kept)
+
+    def test_a_cut_on_reasoning_that_recurs_is_found_again(self):
+        for _ in range(8):
+            self.history += [user(f"Task {len(self.history)}.")]
+            self.history += [self.say(Say("Done.", DONE), *self.history).turn]
+        self.deepseek.will(refuse(400, "Prompt too long"))
+        self.round()
+        cut = self.deepseek.reasonings
+        self.round()
+        self.assertEqual((cut.count(""), self.deepseek.reasonings[:8]), (8, cut))
+
+    def test_a_cut_is_kept_only_for_the_model_that_needed_it(self):
+        self.fill()
+        self.deepseek.rules = simple_rules
+        self.round(model="deepseek-flash")
+        self.assertTrue(all(self.deepseek.reasonings))
+        self.deepseek.will(refuse(400, "Prompt too long"))
+        self.round(model="deepseek-flash")
+        flashs = self.deepseek.reasonings.count("")
+        self.round()
+        self.assertNotIn(self.deepseek.reasonings.count(""), (0, flashs))
 
     def test_the_error_stands_if_the_reasoning_is_too_little_to_help(self):
         self.round()
@@ -296,50 +228,40 @@ class FullContext(AccountsTest):
         self.assertRefused(self.chat(*self.history, user()), 400, "/summarize")
 
 
-class Stall(ProxyTest):
-    def setUp(self):
-        super().setUp()
+class Questions(ProxyTest):
+    def test_an_answer_that_ends_in_a_colon_reaches_the_user_and_nothing_more_is_asked(self):
         item = call()
-        self.history = [user(), self.say(Say("R1", calls=[item]), user()).turn, result(item)]
-        self.deepseek.requests.clear()
+        history = [user(), self.say(Say("R1", calls=[item]), user()).turn, result(item)]
+        for number, text in enumerate(("I will delete data/. Please confirm (yes/no):", "Next I will edit:"), 2):
+            answer = self.say(Say("R2", text), *history)
+            self.assertEqual((answer.text, answer.finish, len(self.deepseek.requests)), (text, "stop", number))
 
-    def test_the_model_is_asked_once_to_go_on_and_the_reply_is_one_turn(self):
-        for stream, colon in ((True, ":"), (False, "\uff1a\n")):
-            item, text = call(), STALL[:-1] + colon
-            self.deepseek.will(Say("R2", text), Say("R3", "Here.", [item]))
-            answer = self.chat(*self.history, stream=stream, model="deepseek-v4-pro:plain")
-            self.assertEqual((answer.text, answer.calls, answer.finish), (f"{text}\n\nHere.", [item], "tool_calls"))
-            first, second = (request["messages"] for request in self.deepseek.requests[-2:])
-            self.assertEqual(second[:-1], [*first, assistant(text, reasoning_content="R2")])
-            self.assertEqual(self.restored(*self.history, answer.turn, result(item)), ["R1", "R2R3"])
-            self.assertEqual(self.deepseek.messages[: len(first)], first)
-        self.assertLogged("output=82 .*asked the model to go on")
 
-    def test_a_second_stall_an_empty_answer_or_a_failure_ends_the_reply_as_it_stands(self):
-        for second, rest in ((Say("", "And:"), "\n\nAnd:"), (EMPTY, ""), (THINKING_ONLY, ""), (refuse(402), "")):
-            self.deepseek.will(Say("", STALL), second)
-            answer = self.chat(*self.history)
-            self.assertEqual((answer.text, answer.finish, answer.is_done), (STALL + rest, "stop", True))
-        self.assertEqual(len(self.deepseek.requests), 8)
+class DemandedCalls(ProxyTest):
+    def test_only_the_first_call_is_passed_on_and_stored_if_the_client_takes_one_at_a_time(self):
+        for stream in (True, False):
+            first, second = call(), call()
+            answer = self.say(Say("R", calls=[first, second]), user(), parallel_tool_calls=False, stream=stream)
+            self.assertEqual(([one["id"] for one in answer.calls], answer.finish), ([first["id"]], "tool_calls"))
+            self.assertEqual(self.restored(user(), assistant("", first), result(first)), ["R"])
 
-    def test_every_other_ending_is_left_alone(self):
-        cases = (
-            (Say("", "Done. The parser is fixed."), self.history, {}),
-            (Say("", "**Next:**"), self.history, {}),
-            (Say("", "```python\nif x:"), self.history, {}),
-            (Say("", STALL, [call()]), self.history, {}),
-            (Say("", STALL, finish="length"), self.history, {}),
-            (Say("", STALL), [user()], {}),
-            (Say("", STALL), self.history, {"tools": ...}),
-            (Say("", STALL), self.history, {"tool_choice": "none"}),
-            (Say("", STALL), self.history, {"stop": ["\n"]}),
-            (Say("", STALL), self.history, {"response_format": {"type": "json_object"}}),
-        )
-        for number, (reply, history, fields) in enumerate(cases, 1):
-            self.assertEqual(self.say(reply, *history, **fields).text, reply.text)
-            self.assertEqual(len(self.deepseek.requests), number)
-        self.start(repair_replies=False)
-        self.assertEqual(self.say(Say("", STALL), *self.history).text, STALL)
+    def test_all_calls_are_passed_on_otherwise(self):
+        for fields in ({}, {"parallel_tool_calls": True}):
+            self.assertEqual(len(self.say(Say(calls=[call(), call()]), user(), **fields).calls), 2)
+
+    def test_an_answer_without_the_demanded_call_is_an_error_and_is_counted(self):
+        self.deepseek.rules = lambda raw: None
+        for choice in ("required", {"type": "function", "function": {"name": "read"}}):
+            self.assertRefused(self.chat(model="glm-5.3", tool_choice=choice, stream=False), 502, "made no tool call")
+            answer = self.chat(model="glm-5.3", tool_choice=choice)
+            self.assertEqual((answer.finish, answer.is_done), (None, False))
+        self.assertEqual(len(self.deepseek.requests), 4)
+        self.assertLogged(" 502 .* output=41 ")
+
+    def test_a_call_an_open_choice_and_the_token_limit_are_no_such_error(self):
+        self.say(Say(None, calls=[call()]), user(), tool_choice="required")
+        self.say(Say(None, "No call."), user(), tool_choice="auto")
+        self.say(Say(None, "I will", finish="length"), user(), tool_choice="required")
 
 
 class AnswerLoop(ProxyTest):
@@ -349,7 +271,7 @@ class AnswerLoop(ProxyTest):
         self.assertIn("answer kept repeating", answer.error["message"])
         self.assertLess(len(answer.text), 70_000)
         self.assertLess(len(self.sent(user(), answer.turn, user())["messages"][1]["content"]), 20)
-        self.assertLogged("without the repeats at the end of their answer")
+        self.assertLogged("left out the repeats at the end of the answer of 1 turn")
 
     def test_a_long_table_of_zeros_is_left_alone(self):
         table = "0,0,0,0\n" * 7500

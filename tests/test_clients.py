@@ -13,19 +13,19 @@ def agent(name):
 
 
 class Mirror(ProxyTest):
-    def test_a_client_that_shows_reasoning_itself_gets_none(self):
-        for name in ("QwenCode/0.24.4", "opencode/1.19.5", "ai-sdk-openai-compatible/3.0.67", "pydantic-ai/2.82.0"):
-            answer = self.chat(*CURSORS_PROMPT, headers=agent(name))
+    def test_cursor_gets_it_by_its_agent_or_its_prompt(self):
+        self.assertEqual([self.chat(headers=CURSOR).text, self.chat(*CURSORS_PROMPT).text], [MIRRORED] * 2)
+
+    def test_no_other_client_gets_it(self):
+        for name in ("curl/8.5.0", "OpenAI/Python 2.20.0", "opencode/1.19.5", "langchain/1.0", ""):
+            answer = self.chat(headers=agent(name))
             self.assertEqual((answer.text, answer.reasoning), ("Done.", "Nothing to do."), name)
 
-    def test_an_unknown_client_keeps_it(self):
-        for name in ("curl/8.5.0", "OpenAI/Python 2.20.0", "my-opencode/1", ""):
-            self.assertEqual(self.chat(headers=agent(name)).text, MIRRORED, name)
-
-    def test_the_suffix_plain_in_the_model_setting_holds_for_the_names_that_it_serves(self):
+    def test_the_suffix_plain_in_the_model_setting_holds_for_a_request_without_a_name(self):
         self.start(model="deepseek-flash:plain")
-        self.assertEqual([self.chat(model=name).text for name in ("gpt-4o", "")], ["Done."] * 2)
-        self.assertEqual(self.chat(model="deepseek-v4-pro").text, MIRRORED)
+        self.assertEqual(
+            [self.chat(model=name, headers=CURSOR).text for name in ("", "deepseek-flash")], ["Done.", MIRRORED]
+        )
 
     def test_the_suffix_plain_turns_it_off_alone_or_beside_an_effort(self):
         for suffix, effort in ((":plain", "high"), (":max:plain", "max"), (":PLAIN:low", "low")):
@@ -35,24 +35,22 @@ class Mirror(ProxyTest):
                 (answer.text, sent["model"], sent["reasoning_effort"]), ("Done.", "deepseek-v4-pro", effort)
             )
 
-    def test_without_it_a_turn_that_starts_with_the_tag_is_kept(self):
+    def test_another_clients_turn_that_starts_with_the_tag_is_kept(self):
         example = "<think>\nAn example.\n</think>\n\nYes."
-        sent = self.sent(user(), assistant(example), user(), model="deepseek-v4-pro:plain")
+        sent = self.sent(user(), assistant(example), user())
         self.assertEqual(sent["messages"][1]["content"], example)
 
     def test_a_prefix_that_starts_with_the_tag_is_always_kept(self):
         self.assertEqual(
-            self.sent(user(), assistant("<think>\nSo", prefix=True))["messages"][1]["content"], "<think>\nSo"
+            self.sent(user(), assistant("<think>\nSo", prefix=True), headers=CURSOR)["messages"][1]["content"],
+            "<think>\nSo",
         )
 
     def test_a_chat_that_had_it_goes_on_without_it(self):
-        sent = self.sent(user(), self.chat().turn, user(), model="deepseek-v4-pro:plain")
-        self.assertEqual(sent["messages"][1], assistant("Done.", reasoning_content="Nothing to do."))
-
-    def test_its_closing_tag_alone_is_removed(self):
-        self.chat()
-        sent = self.sent(user(), assistant("\n</think>\n\nDone."), user())
-        self.assertEqual(sent["messages"][1], assistant("Done.", reasoning_content="Nothing to do."))
+        turn = self.chat(headers=CURSOR).turn
+        for options in ({"model": "deepseek-v4-pro:plain", "headers": CURSOR}, {}):
+            sent = self.sent(user(), turn, user(), **options)
+            self.assertEqual(sent["messages"][1], assistant("Done.", reasoning_content="Nothing to do."))
 
 
 class Usage(ProxyTest):
@@ -83,11 +81,14 @@ class OpenAiSdk(ProxyTest):
 
 
 class Cursor(ProxyTest):
+    def start(self, limits=None, **settings):
+        return super().start(limits, model_aliases={"claude-x": "deepseek-v4-pro"}, **settings)
+
     def test_it_is_known_by_its_prompt_under_any_agent_string(self):
         self.start({"retry_budget": 0})
         self.deepseek.otherwise = refuse(503, "Busy.")
         headers = agent("Go-http-client/2.0")
-        self.assertRefused(self.chat(*CURSORS_PROMPT, headers=headers), 400, "minutes. (HTTP 503)")
+        self.assertRefused(self.chat(*CURSORS_PROMPT, headers=headers), 400, "(HTTP 503)")
         self.assertRefused(self.chat(*CURSORS_PROMPT[:2], headers=headers), 503, "Busy.")
         self.assertRefused(self.chat(system("<user_info><user_query>"), user(), headers=headers), 503, "Busy.")
 
@@ -170,16 +171,3 @@ class OtherProtocols(ProxyTest):
             answer = self.client.post({}, path)
             self.assertEqual(answer.status, 404)
             self.assertRegex(answer.error["message"], "Chat Completions.*wire_api.*ANTHROPIC_BASE_URL")
-
-
-class MirrorForCursorAlone(ProxyTest):
-    def test_cursor_gets_it_by_its_agent_or_its_prompt_and_nobody_else_does(self):
-        self.start(display_reasoning="cursor")
-        cursors_prompt = user("<user_info></user_info><user_query>Go.</user_query>")
-        answers = (self.chat(headers=CURSOR), self.chat(cursors_prompt), self.chat())
-        self.assertEqual([answer.text.startswith("<think>") for answer in answers], [True, True, False])
-
-    def test_more_clients_that_show_reasoning_themselves_get_none(self):
-        for agent in ("Kilo-Code/7.7.9", "kimi-code-cli/2.1.0", "ai-sdk/openai-compatible/2.0.92 runtime/node"):
-            self.assertEqual(self.chat(headers={"User-Agent": agent}).text, "Done.")
-        self.assertIn("<think>", self.chat(headers={"User-Agent": "ai-sdk/openai/3.0"}).text)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from contextlib import closing
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from unittest import mock
@@ -17,7 +16,7 @@ from deepseek_cursor_proxy.cli.serve import instructions
 from deepseek_cursor_proxy.errors import SetupError
 
 from .support.bridge import CURSOR_KEY
-from .support.client import OUTSIDE, Answer, system, user
+from .support.client import CURSOR, OUTSIDE, Answer, system, user
 from .support.cursor_contract import PLAIN, REPLY, CursorContract, Sent
 from .support.harness import ROOT, ProxyTest, install_script, is_running, posix_only
 from .support.loopback import eventually
@@ -101,21 +100,33 @@ class OnAFakeBridge(CursorContract, ProxyTest):
         self.start_own()
         for session_id in ("one", "two", "one"):
             self.ask(headers={"X-Cursor-Session-ID": session_id})
-        eventually(lambda: len(self.client.get("/status.json").json["recent"]) == 3)
-        chats = self.client.get("/status.json").json["periods"]["today"]["chats"]
+        eventually(lambda: len(self.client.state()["recent"]) == 3)
+        chats = self.client.state()["periods"]["today"]["chats"]
         self.assertEqual([(chat["steps"], chat["unpriced"]) for chat in chats], [(2, 2), (1, 1)])
+
+    def test_each_key_of_access_token_has_its_own_sessions(self):
+        self.start_own(access_token=("first-key", "second-key"))
+        in_session = {"headers": {"X-Cursor-Session-ID": "chat"}, "model": "composer-2.5", "tools": ...}
+        self.client.chat(user(), key="first-key", **in_session)
+        listed = [len(self.client.get("/v1/sessions", key=key).json["data"]) for key in ("first-key", "second-key")]
+        self.assertEqual(listed, [1, 0])
+        for method in ("GET", "DELETE"):
+            self.assertEqual(self.client.request(method, "/v1/sessions/chat", key="second-key").status, 404)
+        self.client.chat(user("More."), key="second-key", **in_session)
+        self.assertEqual(self.last_run().earlier_runs, 0)
 
     def test_new_settings_keep_the_bridge_and_its_sessions(self):
         self.start_own()
         self.run_in_session(user())
-        self.proxy.apply(replace(self.proxy.service.settings, thinking_level="high"))
+        self.proxy.apply(self.proxy.service.settings._replace(thinking_level="high"))
         self.assertEqual((self.ask_in_session(user("More.")).reasoning != "", self.last_run().earlier_runs), (True, 1))
 
     def test_start_up_warns_of_the_terms_only_where_the_backend_can_be_reached_from_outside(self):
         self.start_own()
         service = self.proxy.service
         for settings, is_warned in (({}, False), ({"tunnel": "ngrok"}, True), ({"host": "0.0.0.0"}, True)):
-            lines = instructions(replace(service, settings=replace(service.settings, **settings)), "127.0.0.1:1")
+            with mock.patch.object(service, "settings", service.settings._replace(**settings)):
+                lines = instructions(service, "127.0.0.1:1")
             self.assertEqual("Cursor's terms forbid" in lines[-1], is_warned)
         self.assertIn("Cursor's models cannot serve them", self.client.post({}, "/v1/messages").error["message"])
 
@@ -155,6 +166,7 @@ class OnAFakeBridge(CursorContract, ProxyTest):
         self.start_own(model="gpt-5.5:low", thinking_level="high", display_reasoning=True)
         self.assertEqual(self.parameters(...), {"reasoning": "low"})
         self.assertEqual(self.parameters("gpt-5.5"), {"reasoning": "high"})
+        self.headers = CURSOR
         mirrored = self.ask_in_session(user())
         self.assertRegex(mirrored.text, "(?s)^<think>.*plus 51.*391$")
         self.assertEqual(self.run_in_session(user(), mirrored.turn, user("Go on.")).earlier_runs, 1)
@@ -356,5 +368,5 @@ class OnTheChatBackend(ProxyTest):
     def test_no_module_of_the_cursor_backend_is_loaded(self):
         script = "import sys, deepseek_cursor_proxy.cli.serve; print(*sys.modules)"
         modules = subprocess.run([sys.executable, "-S", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
-        self.assertIn("web.handler", modules)
-        self.assertNotIn("backends.cursor", modules)
+        self.assertIn("server.handler", modules)
+        self.assertNotIn("backends.bridge", modules)

@@ -56,16 +56,16 @@ class Levels(unittest.TestCase):
         ):
             selection = select(model, word)
             self.assertEqual(selection.parameters["effort"], expected)
-            self.assertEqual(selection.notes, (f"{model} lists no effort {word}, so it got {expected}",))
+            self.assertEqual(selection.shortfall, f"{model} lists no effort {word}, so it got {expected}")
 
     def test_thinking_without_an_effort_takes_the_settings_or_else_the_switch_or_else_high(self):
         self.assertEqual(select("claude-opus-4-6", "on", "low").parameters, {"thinking": "true", "effort": "low"})
         self.assertEqual(select("claude-opus-4-6", "on", "off").parameters, {"thinking": "true"})
-        self.assertEqual(select("gpt-5.5", "on"), ({"reasoning": "high"}, Thinking(True), ()))
+        self.assertEqual(select("gpt-5.5", "on"), ({"reasoning": "high"}, Thinking(True), ""))
 
     def test_the_request_wins_over_the_setting(self):
-        self.assertEqual(select("gpt-5.5", "off", "high"), ({"reasoning": "none"}, Thinking(False), ()))
-        self.assertEqual(select("gpt-5.5", "low", "off"), ({"reasoning": "low"}, Thinking(True, "low"), ()))
+        self.assertEqual(select("gpt-5.5", "off", "high"), ({"reasoning": "none"}, Thinking(False), ""))
+        self.assertEqual(select("gpt-5.5", "low", "off"), ({"reasoning": "low"}, Thinking(True, "low"), ""))
 
     def test_a_level_that_cannot_be_met_is_noted(self):
         for model, level, words in (
@@ -74,27 +74,27 @@ class Levels(unittest.TestCase):
             ("claude-haiku-4-5", "low", "lists no parameter for the effort"),
             ("grok-4.6", None, "cannot stop thinking"),
         ):
-            self.assertIn(words, select(model, level=level).notes[0])
+            self.assertIn(words, select(model, level=level).shortfall)
 
     def test_the_default_model_at_the_default_level_is_not_noted(self):
-        self.assertEqual(select("composer-2.5"), ({}, Thinking(False), ()))
+        self.assertEqual(select("composer-2.5"), ({}, Thinking(False), ""))
 
     def test_a_name_that_the_catalogue_lacks_is_noted(self):
         selection = levels.select(ModelInfo("opus", "cursor"), {}, Thinking(), None)
         self.assertEqual(selection.parameters, {})
-        self.assertIn("opus is not listed", selection.notes[0])
+        self.assertIn("opus is not listed", selection.shortfall)
 
     def test_cursor_params_win_over_the_request_and_the_setting(self):
         self.assertEqual(select("gpt-5.5", "low", "high", reasoning="none")[:2], ({"reasoning": "none"}, (False, None)))
         self.assertEqual(select("claude-opus-4-6", "max", thinking="false").parameters, {"thinking": "false"})
         selection = select("claude-opus-4-6", "off", "off", effort="medium")
-        self.assertEqual(selection, ({"thinking": "true", "effort": "medium"}, Thinking(True, "medium"), ()))
+        self.assertEqual(selection, ({"thinking": "true", "effort": "medium"}, Thinking(True, "medium"), ""))
 
     def test_other_cursor_params_leave_a_level_in_force(self):
         self.assertEqual(select("gpt-5.5", level="low", fast="false").parameters, {"reasoning": "low", "fast": "false"})
 
     def test_any_cursor_params_show_thinking_unless_the_request_turns_it_off(self):
-        self.assertEqual(select("composer-2.5", level="off", fast="false"), ({"fast": "false"}, Thinking(True), ()))
+        self.assertEqual(select("composer-2.5", level="off", fast="false"), ({"fast": "false"}, Thinking(True), ""))
         self.assertFalse(select("composer-2.5", "off", fast="false").thinking.enabled)
 
     def test_a_level_in_cursor_params_is_translated(self):

@@ -15,7 +15,7 @@ class Demo(ProxyTest):
         command = [sys.executable, "-m", "tests.demo"]
         with subprocess.Popen(command, cwd=ROOT, env=self.environment(), text=True, **pipes) as demo:
             output = ""
-            while not (page := re.search(r":(\d+)/status", output)):
+            while not (page := re.search(r"page is http://127.0.0.1:(\d+)/", output)):
                 output += (line := demo.stdout.readline())
                 self.assertTrue(line, output)
             self.assertEqual(Client(int(page[1])).get("/status").status, 200)

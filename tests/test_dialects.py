@@ -13,6 +13,7 @@ APPLY_PATCH = {"type": "custom", "name": "ApplyPatch", "format": {"syntax": "lar
 
 class Responses(ProxyTest):
     def test_items_become_one_turn_with_its_reasoning(self):
+        self.start(model_aliases={"gpt-5.4": "deepseek-v4-pro"})
         first, second = call("read", '{"path": "a"}'), call("read", '{"path": "b"}')
         items = [{"role": "user", "content": [{"type": "input_text", "text": "Fix it"}]}]
         body = {
@@ -50,7 +51,6 @@ class Responses(ProxyTest):
                 "reasoning_effort": "low",
             },
         )
-        self.assertLogged("gpt-5.4 is not one of DeepSeek's models")
         self.assertLogged("left out .* web_search")
 
     def test_a_bare_prompt_is_a_user_message(self):
@@ -109,12 +109,14 @@ class CustomTools(ProxyTest):
             self.assertEqual(answer.calls[0]["function"]["arguments"], expected)
 
     def test_it_can_be_forced(self):
+        self.deepseek.will(Say(None, calls=[call("ApplyPatch", '{"input": "a"}')]))
         sent = self.sent(user(), tools=[APPLY_PATCH], tool_choice={"type": "custom", "name": "ApplyPatch"})
         self.assertEqual(sent["tool_choice"], {"type": "function", "function": {"name": "ApplyPatch"}})
 
 
 class Anthropic(ProxyTest):
     def test_blocks_become_a_turn_its_result_and_the_users_words(self):
+        self.start(model_aliases={"claude-x": "deepseek-v4-pro"})
         fields = {
             "model": "claude-x",
             "system": [{"type": "text", "text": "Be brief."}],

@@ -101,7 +101,7 @@ class Fuzz(unittest.TestCase):
             )
             for delta in chain(reader.read([data]), reader.ending()):
                 reply.add(delta)
-                shown += writer.write(delta)
+                shown += writer.write(delta, plan)
             for line in shown.split("\n\n")[:-1]:
                 json.loads(line.removeprefix("data: "))
             json.loads(WholeWriter(plan).end(reply))

@@ -89,7 +89,7 @@ class Repairs(ProxyTest):
         history = (user([text("See"), IMAGE]), assistant("", item), result(item, [IMAGE]), user("And?"))
         sent = self.repaired(*history)
         self.assertEqual([sent[0], sent[2]], [user(f"See\n\n{IMAGE_NOTE}"), result(item, IMAGE_NOTE)])
-        self.assertLogged(r"2 image\(s\) became a note")
+        self.assertLogged(r"2 images became a note")
         for model in ("deepseek-flash", "deepseek-v4-flash"):
             self.assertEqual(self.repaired(*history, model=model), list(history))
 

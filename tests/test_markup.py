@@ -16,6 +16,7 @@ from .support.client import assistant, result, tool, user
 from .support.deepseek import Say, call
 from .support.harness import ProxyTest
 from .support.leaks import BLOCK, FLASH_BLOCK, every_split, relayed
+from .support.pictures import image
 
 CALL = ("read", '{"path": "a<b>.py", "lines": [1, null]}')
 
@@ -253,3 +254,7 @@ class ThroughTheProxy(ProxyTest):
             choice = {"type": "function", "function": {"name": forced}}
             answer = self.say(Say(None, BLOCK), user(), tools=[tool(), tool("edit")], tool_choice=choice)
             self.assertEqual(answer.finish, finish)
+
+    def test_a_block_stays_text_if_the_model_has_seen_an_image_that_may_show_it(self):
+        answer = self.say(Say("Hm.", BLOCK), user([image()]), model="deepseek-flash")
+        self.assertEqual((answer.text, answer.calls), (BLOCK, []))

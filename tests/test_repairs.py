@@ -5,35 +5,37 @@ import random
 import unittest
 
 from deepseek_cursor_proxy.backends.completions.repairs.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
-from deepseek_cursor_proxy.backends.completions.repairs.loops import until_a_loop, without_loop
-from deepseek_cursor_proxy.chat import Delta, Image
+from deepseek_cursor_proxy.backends.completions.repairs.loops import drop_repeats, until_a_loop, without_loop
+from deepseek_cursor_proxy.chat import Delta, Image, Memo, Message
+from deepseek_cursor_proxy.clients.profiles import UNKNOWN
 from deepseek_cursor_proxy.errors import UpstreamError
+from deepseek_cursor_proxy.outcome import Outcome
 
-from .support.client import assistant, result, user
-from .support.deepseek import PASS_BACK, Say, Silence, call, error, event, raw_stream, refuse, simple_rules
+from .support.client import CURSOR, assistant, result, user
+from .support.deepseek import PASS_BACK, Say, Silence, call, error, event, overflow, raw_stream, refuse, simple_rules
 from .support.harness import ProxyTest
 from .support.pictures import PICTURES, PNG, data_url, image
+from .support.stages import CALLER, planned
 
 PASSAGE = "Wait, let me check that again. "
 
 
-def overflow(messages, completion):
-    return refuse(
-        400,
-        f"This model's maximum context length is 1048576 tokens. However, you requested {messages + completion} tokens"
-        f" ({messages} in the messages, {completion} in the completion). Please reduce the length.",
-    )
-
-
 class NoAnswer(ProxyTest):
     def test_a_stream_goes_on_with_a_second_attempt_and_both_are_paid_for(self):
+        self.headers = CURSOR
         self.deepseek.will(Say("First. ", ""), Say("Second.", "Done."))
         answer = self.chat()
         self.assertEqual(answer.text, "<think>\nFirst. Second.\n</think>\n\nDone.")
         self.assertEqual([choice["finish_reason"] for e in answer.events for choice in e["choices"]].count("stop"), 1)
         self.assertEqual(*self.deepseek.requests)
         self.assertLogged("output=82 .*asked again, because the model thought but gave no answer")
-        self.assertEqual(self.restored(user(), answer.turn, user()), ["First. Second."])
+        self.assertEqual(self.restored(user(), answer.turn, user()), ["Second."])
+
+    def test_the_reasoning_of_an_attempt_that_used_up_max_tokens_is_not_stored(self):
+        self.deepseek.will(Say("Hm.", "", finish="length"), Say(None, "fix: typo"))
+        answer = self.chat(max_tokens=500)
+        for turn in (answer.turn, answer.turn | {"reasoning_content": answer.reasoning}):
+            self.assertEqual(self.restored(user(), turn, user()), [""])
 
     def test_a_whole_reply_is_the_second_attempt_alone(self):
         self.deepseek.will(Say("First.", " \n"), Say("Second.", "Done."))
@@ -76,7 +78,11 @@ class NoAnswer(ProxyTest):
 
     def test_thinking_that_the_client_asked_for_or_did_not_limit_is_not_taken_away(self):
         self.deepseek.otherwise = Say("Hm.", "", finish="length")
-        for fields in ({"max_tokens": 500, "reasoning_effort": "low"}, {"max_tokens": 500, "model": "x:max"}, {}):
+        for fields in (
+            {"max_tokens": 500, "reasoning_effort": "low"},
+            {"max_tokens": 500, "model": "deepseek-flash:max"},
+            {},
+        ):
             self.assertEqual(self.chat(**fields).finish, "length")
         self.assertEqual(len(self.deepseek.requests), 3)
 
@@ -123,6 +129,7 @@ class LoopsThroughTheProxy(ProxyTest):
     LOOP = Say("Start:" + PASSAGE * 3000, "Never.", piece=1000)
 
     def test_a_loop_ends_in_an_error_and_its_repeats_are_not_sent_back(self):
+        self.headers = CURSOR
         silence = Silence()
         # The loop is the last chunk before the silence, so the proxy cannot hang up while the fake is still writing.
         self.deepseek.will(Say(self.LOOP.reasoning, piece=30_000, after=2, then=silence))
@@ -131,6 +138,11 @@ class LoopsThroughTheProxy(ProxyTest):
         self.assertEqual((answer.is_done, answer.text[-11:], silence.hung_up.wait(5)), (False, "\n</think>\n\n", True))
         for turn in (answer.turn, answer.turn | {"reasoning_content": answer.reasoning}):
             self.assertEqual(self.restored(user(), turn, user()), ["Start:" + PASSAGE])
+
+    def test_the_details_of_a_looping_turn_go_with_its_repeats(self):
+        turn = Message("assistant", reasoning=self.LOOP.reasoning, memo=Memo(details="[{}]"))
+        plan = planned({})._replace(messages=(turn,))
+        self.assertEqual(drop_repeats(plan, Outcome("", CALLER, UNKNOWN, 0)).messages[0].memo.details, "")
 
     def test_with_repairs_off_a_loop_is_passed_on_and_sent_back_whole(self):
         self.start(repair_replies=False)
@@ -218,7 +230,7 @@ class Refusals(ProxyTest):
         for damaged in (PNG[:-9], b'<svg xmlns="http://www.w3.org/2000/svg"/>'):
             sent = self.sent(user(), turn, result(item, [image(damaged)]), user([image()]), model="deepseek-flash")
             self.assertEqual(sent["messages"][2:], [result(item, BROKEN_IMAGE_NOTE), user([image()])])
-        self.assertLogged(r"1 damaged image\(s\) became a note")
+        self.assertLogged(r"1 damaged image became a note")
 
 
 class Images(unittest.TestCase):

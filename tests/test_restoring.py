@@ -1,6 +1,6 @@
 """The core fix: a turn gets its own reasoning back, exactly, whatever the client did to the history."""
 
-from .support.client import CURSOR, KEY, assistant, result, system, tool, user
+from .support.client import CURSOR, KEY, assistant, chat_body, result, system, tool, user
 from .support.deepseek import Gate, Say, Silence, call, event, raw_stream
 from .support.harness import ProxyTest
 from .support.loopback import eventually
@@ -130,7 +130,7 @@ class EmptyReasoning(ProxyTest):
         for id in ("toolu_01A09q90qw90lq917835lq9", "call_Zx81aB3dE5gH7jK9mN1pQ3rS"):
             item = call(id=id)
             self.assertEqual(self.restored(user(), assistant("", item), result(item), user("go on")), [""])
-        self.assertLogged(r"missing=0 .*1 turn\(s\) of another model")
+        self.assertLogged(r"missing=0 .*1 turn of another model")
 
     def test_another_makers_id_in_the_current_round_proves_nothing(self):
         item = call(id="toolu_01A09q90qw90lq917835lq9")
@@ -480,6 +480,8 @@ class Missing(ProxyTest):
 
 
 class Mirror(ProxyTest):
+    headers = CURSOR
+
     def test_each_style_is_shown_and_then_removed(self):
         for settings, expected in (
             ({}, "<think>\nHm, so.\n</think>\n\nYes."),
@@ -507,7 +509,7 @@ class Mirror(ProxyTest):
                 answer = self.say(Say(reasoning, text, piece=piece), user())
                 block, _, rest = answer.text.partition(closer)
                 self.assertIn(reasoning, block.replace("\u200b", ""))
-                self.assertEqual((rest, answer.reasoning), (f"\n\n{text}", reasoning))
+                self.assertEqual((rest, answer.reasoning.replace("\u200b", "")), (f"\n\n{text}", reasoning))
             sent = self.sent(user(), answer.turn, user())["messages"][1]
             self.assertEqual(sent, assistant(text, reasoning_content=reasoning))
 
@@ -563,14 +565,20 @@ class OtherIds(ProxyTest):
             self.start(provider=provider)
             self.assertMiss(*chat)
 
-    def test_the_end_of_a_mirror_behind_a_clients_own_block_is_removed(self):
-        self.say(Say("R", "ANSWER"), user())
-        for opener in ("<think>R</think>", "<think>\nR\n</think>"):
-            sent = self.sent(user(), assistant(f"{opener}\n\n\n</think>\n\nANSWER"), user("More."))
-            self.assertEqual(sent["messages"][1], assistant("ANSWER", reasoning_content="R"))
-
     def test_a_closing_tag_later_in_an_answer_stays(self):
+        self.headers = CURSOR
         text = "It ends in\n</think>\n\nas here."
         self.assertEqual(
             self.sent(user(), assistant(f"<think>\nR\n</think>\n\n{text}"), user())["messages"][1]["content"], text
         )
+
+
+class Unanswered(ProxyTest):
+    def test_a_request_that_has_no_output_yet_is_no_candidate_for_an_empty_turn(self):
+        self.deepseek.will(Say("Half a thought", after=3, then=Silence()), waiting := Silence())
+        self.client.begin(user(), until="a tho").stop()
+        self.assertLogged(" 499 ")
+        connection = self.client.open("POST", "/v1/chat/completions", chat_body([user()]))
+        self.addCleanup(connection.close)
+        waiting.began.wait(20)
+        self.assertEqual(self.restored(system(), user(), assistant(""), user("More.")), ["Half a tho"])

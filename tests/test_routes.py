@@ -1,7 +1,6 @@
 """Several providers behind one Base URL: names, API keys, whose reasoning it is, and the settings that add one."""
 
 import itertools
-import json
 import unittest
 
 from deepseek_cursor_proxy.errors import SettingsError
@@ -11,50 +10,16 @@ from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 
 from .support import loopback
 from .support.accounts import AccountsTest, usage
-from .support.client import CURSOR, KEY, OUTSIDE, Client, assistant, result, system, user
+from .support.client import KEY, OUTSIDE, Client, assistant, result, system, user
 from .support.deepseek import FakeDeepSeek, Say, Silence, call, refuse
 from .support.harness import ProxyTest
 from .support.loopback import eventually
-from .support.stages import built, planned
+from .support.stages import adding, built, planned
 
 HELD, WORKS_KEY = "sk-held-for-the-main-provider", "work-key-0123456789"
 
 
-def adding(*names, **settings):
-    setups = {name: ProviderSettings("" if name != "work" else "http://gpu-box/v1", None, "sk-x") for name in names}
-    return Settings(added=setups, **settings)
-
-
-class Names(unittest.TestCase):
-    def test_a_name_goes_where_its_prefix_or_its_maker_says(self):
-        at_openrouter, at_ollama = {"base_url": "https://openrouter.ai/api/v1"}, {"base_url": "http://localhost:11434"}
-        for settings, asked, expected in (
-            (
-                adding("openrouter"),
-                "openrouter/deepseek/deepseek-v4-pro:max",
-                ("openrouter", "deepseek/deepseek-v4-pro"),
-            ),
-            (adding("work"), "Work/dsv41:plain", ("work", "dsv41")),
-            (adding("kimi"), "kimi/", ("kimi", "kimi-k3")),
-            (adding("mimo"), "mimo/MiMo-V2.6-Pro", ("mimo", "mimo-v2.6-pro")),
-            (adding("kimi"), "kimi-k3:low", ("kimi", "kimi-k3")),
-            (adding("kimi"), "kimi-k9", ("kimi", "kimi-k9")),
-            (adding("dashscope"), "qwen3.8-max", ("dashscope", "qwen3.8-max")),
-            (adding("kimi", "Kimi_"), "kimi-k3", ("", "deepseek-v4-pro")),
-            (adding("openrouter"), "kimi-k3", ("", "deepseek-v4-pro")),
-            (adding("kimi"), "moonshotai/kimi-k3", ("", "deepseek-v4-pro")),
-            (adding("kimi"), "work/dsv41", ("", "deepseek-v4-pro")),
-            (adding("deepseek"), "deepseek-v4-pro", ("", "deepseek-v4-pro")),
-            (adding("kimi", **at_openrouter), "deepseek/deepseek-v4-pro", ("", "deepseek/deepseek-v4-pro")),
-            (adding("deepseek", **at_openrouter), "deepseek-flash", ("deepseek", "deepseek-flash")),
-            (adding("dashscope", **at_ollama), "qwen3:8b", ("", "qwen3:8b")),
-            (adding("work", model="work/dsv41"), "gpt-5.5", ("work", "dsv41")),
-            (adding("work", model_aliases={"fast": "work/dsv41:low"}), "fast", ("work", "dsv41")),
-        ):
-            with self.subTest(asked, added=list(settings.added)):
-                plan = planned({"model": asked}, settings)
-                self.assertEqual((plan.route.name, plan.model), expected)
-
+class Tables(unittest.TestCase):
     def test_a_prefix_alone_is_refused_where_no_model_is_known(self):
         with self.assertRaisesRegex(Exception, "needs a model's name after work/"):
             planned({"model": "work/"}, adding("work"))
@@ -69,15 +34,6 @@ class Names(unittest.TestCase):
                 field = "reasoning" if provider.name in ("openrouter", "ollama", "vllm") else "reasoning_content"
                 own = {"server_tool_calls": [{}]} if provider.name == "deepseek" else {}
                 self.assertEqual(turn, assistant("So.", **{field: "R"}, **own))
-
-    def test_cut_arguments_become_json_only_where_the_provider_refuses_them(self):
-        item = call(arguments='{"path": "a')
-        for provider in PROVIDERS:
-            body = built(
-                {"messages": [user(), assistant("", item)]}, Settings(provider=provider.name, base_url="http://x")
-            )
-            is_changed = body["messages"][1]["tool_calls"] != [item]
-            self.assertEqual(is_changed, provider.name in ("ollama", "llamacpp", "dashscope"), provider.name)
 
     def test_each_providers_usual_address_and_its_plans_are_known(self):
         plans = (
@@ -148,7 +104,8 @@ class TwoProviders(AccountsTest):
 
     def start(self, limits=None, **settings):
         work = ProviderSettings(self.work.url, "vllm", WORKS_KEY, {"X-Team": "a"}, {"top_k": 1})
-        return super().start(limits, **{"added": {"work": work}} | settings)
+        defaults = {"added": {"work": work}, "provider": "deepseek", "access_token": (KEY,)}
+        return super().start(limits, **defaults | settings)
 
     def test_a_chat_that_moves_keeps_its_exact_reasoning(self):
         first, second = call(), call(id="chatcmpl-tool-0123456789abcdef")
@@ -163,19 +120,20 @@ class TwoProviders(AccountsTest):
     def test_no_api_key_reaches_another_provider(self):
         """Each case gives what the main provider and the added one are sent, or None where the caller is refused."""
         for settings, key, is_local, expected in (
-            ({}, KEY, True, (KEY, WORKS_KEY)),
+            ({}, KEY, True, (KEY, None)),
             ({}, KEY, False, (KEY, None)),
             ({}, "token", False, (None, WORKS_KEY)),
             ({}, "token", True, (None, WORKS_KEY)),
             ({"access_token": (KEY,)}, KEY, False, (KEY, WORKS_KEY)),
             ({"access_token": (KEY,)}, "sk-other", True, (None, None)),
-            ({"api_key": HELD}, KEY, True, (HELD, WORKS_KEY)),
+            ({"api_key": HELD}, KEY, True, (None, None)),
+            ({"api_key": HELD}, HELD, True, (HELD, WORKS_KEY)),
             ({"api_key": HELD}, KEY, False, (None, None)),
             ({"api_key": HELD}, "token", False, (HELD, WORKS_KEY)),
             ({"api_key": HELD, "access_token": ("word",)}, "word", False, (HELD, WORKS_KEY)),
         ):
             with self.subTest(settings=settings, key=key, is_local=is_local):
-                self.start(**settings)
+                self.start(**{"access_token": ()} | settings)
                 key, got = self.proxy.service.gate.token() if key == "token" else key, []
                 for model, fake in (("deepseek-flash", self.deepseek), ("work/dsv41", self.work)):
                     fake.headers.clear()
@@ -185,21 +143,11 @@ class TwoProviders(AccountsTest):
                 self.assertEqual(tuple(got), expected)
 
     def test_an_added_providers_key_is_not_forwarded_unless_both_have_one_host(self):
+        self.start(access_token=())
         self.assertRefused(self.chat(key=WORKS_KEY), 403, "another provider's key")
         self.assertEqual(self.deepseek.requests, [])
-        self.start(base_url=self.work.url)
+        self.start(base_url=self.work.url, access_token=())
         self.assertIsNone(self.chat(key=WORKS_KEY).error)
-
-    def test_with_only_an_added_key_cursors_own_requests_go_to_that_provider(self):
-        added = {"kimi": ProviderSettings(self.work.url, None, WORKS_KEY)}
-        self.start(added=added)
-        as_cursor = {"key": self.proxy.service.gate.token(), "headers": OUTSIDE}
-        self.assertIsNone(self.chat(model="gpt-4o-mini", **as_cursor).error)
-        self.assertEqual([request["model"] for request in self.work.requests], ["kimi-k3"])
-        self.assertEqual(self.chat(model="deepseek-v4-pro", **as_cursor).status, 403)
-        self.assertEqual(self.sent(model="gpt-4o-mini")["model"], "deepseek-v4-pro")
-        self.start(added=added, model="deepseek-flash")
-        self.assertEqual(self.chat(model="gpt-4o-mini", **as_cursor).status, 403)
 
     def test_at_kimi_a_turn_with_qwens_ids_is_another_models(self):
         self.start(added={"kimi": ProviderSettings(self.work.url, None, WORKS_KEY)})
@@ -207,6 +155,7 @@ class TwoProviders(AccountsTest):
         self.assertIsNone(self.chat(user(), assistant("", item), result(item), user(), model="kimi-k3").error)
 
     def test_the_refusal_says_how_to_reach_an_added_provider_from_outside(self):
+        self.start(access_token=())
         message = self.chat(model="work/dsv41", headers=OUTSIDE).error["message"]
         self.assertRegex(message, "config set api_key.*token.*config set access_token")
 
@@ -215,25 +164,6 @@ class TwoProviders(AccountsTest):
         self.start(added={"work": ProviderSettings(self.work.url)})
         self.assertEqual(self.chat(model="work/dsv41").status, 200)
         self.assertNotIn("Authorization", self.work.headers[0])
-
-    def test_an_outage_names_a_model_that_can_take_over_and_nothing_is_sent_there(self):
-        self.start({"retry_budget": 0})
-        for failure, is_named in (
-            (refuse(503), True),
-            (refuse(402), True),
-            (refuse(429, "weekly limit"), True),
-            (refuse(400), False),
-        ):
-            self.work.will(failure)
-            message = self.chat(model="work/dsv41").error["message"]
-            self.assertEqual("choose deepseek-v4-pro in your client" in message, is_named, message)
-        self.assertEqual(self.deepseek.requests, [])
-
-    def test_an_outage_names_no_model_that_the_caller_may_not_use(self):
-        self.start(added={"kimi": ProviderSettings(api_key="sk-x"), "openrouter": ProviderSettings(api_key="sk-y")})
-        self.deepseek.has_money = False
-        self.assertIn("choose openrouter/deepseek/deepseek-v4-pro", self.chat().error["message"])
-        self.assertNotIn("choose", self.chat(headers=OUTSIDE).error["message"])
 
     def test_each_provider_has_its_own_advice_rows_and_prices_and_the_budget_covers_all(self):
         self.start(added={"kimi": ProviderSettings(self.work.url, None, WORKS_KEY)}, daily_budget_usd=3)
@@ -285,7 +215,7 @@ class TwoProviders(AccountsTest):
 
 
 class Owners(ProxyTest):
-    def chat_under(self, key=KEY, **settings):
+    def chat_under(self, key=..., **settings):
         """A tool turn and a plain answer, and the request that follows them."""
         self.start(**settings)
         item = call()
@@ -312,7 +242,7 @@ class Owners(ProxyTest):
         history = self.chat_under()
         self.start(api_key=KEY)
         self.start(api_key="sk-second")
-        self.assertEqual(self.restored(*history, key="any"), ["R1", "R2"])
+        self.assertEqual(self.restored(*history), ["R1", "R2"])
 
     def test_a_held_keys_chat_goes_on_once_the_key_is_forwarded(self):
         self.start(api_key="sk-first")
@@ -326,7 +256,7 @@ class Owners(ProxyTest):
         other, self.proxy = self.proxy, None
         self.addCleanup(other.close)
         for client, history in zip(
-            (Client(other.server.port), self.start(api_key="sk-second")), histories, strict=True
+            (Client(other.server.port, "sk-first"), self.start(api_key="sk-second")), histories, strict=True
         ):
             self.assertEqual((client.chat(*history).status, self.deepseek.reasonings), (200, ["R1", "R2"]))
 
@@ -352,25 +282,7 @@ class Owners(ProxyTest):
         self.assertMiss(*history)
 
 
-class StandIn(ProxyTest):
-    def test_only_the_first_mirror_says_which_model_answers_and_the_model_never_reads_that(self):
-        first = self.say(Say("R1", "One."), user(), model="gpt-5.5", headers=CURSOR)
-        self.assertRegex(first.text, r"\A<think>\n\[.* so deepseek-v4-pro answers.\]\n\nR1\n</think>")
-        second = self.say(Say("R2", "Two."), user(), first.turn, user(), model="gpt-5.5", headers=CURSOR)
-        self.assertEqual((first.reasoning, second.text), ("R1", "<think>\nR2\n</think>\n\nTwo."))
-        self.assertNotIn("answers", json.dumps(self.deepseek.messages))
-
-    def test_a_provider_that_is_not_set_up_is_pointed_out_in_mid_chat_but_not_at_each_step(self):
-        history, item = [user(), self.say(Say("R1", "One."), user()).turn, user()], call()
-        answer = self.say(Say("R2", calls=[item]), *history, model="glm/glm-5.4")
-        self.assertIn("so deepseek-v4-pro answers", answer.text)
-        self.assertNotIn("answers", self.chat(*history, answer.turn, result(item), model="glm/glm-5.4").text)
-
-    def test_a_model_that_was_asked_for_or_an_alias_gets_no_such_line(self):
-        self.start(model_aliases={"gpt-5.5": "deepseek-flash"})
-        for model in ("deepseek-flash", "gpt-5.5", ...):
-            self.assertEqual(self.say(Say("R", "A"), user(), model=model).text, "<think>\nR\n</think>\n\nA")
-
-    def test_another_protocols_advice_fits_the_provider(self):
+class OtherProtocols(ProxyTest):
+    def test_their_advice_fits_the_provider(self):
         message = self.start(provider="opencode").post({}, "/v1/messages").error["message"]
         self.assertEqual(("OpenCode" in message, "deepseek.com" in message), (True, False))

@@ -24,7 +24,9 @@ def piece(arguments, **fields):
 
 
 def read(*blocks, is_whole=False):
-    reader, reply = StreamReader(ROUTE, DEEPSEEK, is_whole), Reply()
+    reply = Reply()
+    reply.notes = []
+    reader = StreamReader(ROUTE, DEEPSEEK, is_whole, reply.notes.append)
     for deltas in (reader.read(blocks), reader.ending()):
         for delta in deltas:
             reply.add(delta)
@@ -92,6 +94,15 @@ class Calls(unittest.TestCase):
 
 
 class Finishes(unittest.TestCase):
+    def test_usage_and_done_after_a_cut_inside_a_call_are_no_finish(self):
+        for arguments in ('{"patch": "*** Begin', ""):
+            with self.assertRaisesRegex(UpstreamError, "before it was finished"):
+                read(piece(arguments, index=0, id="call_1", name="edit"), USAGE_ALONE, DONE)
+        for arguments in ('{"patch": "x"}', "{ }"):
+            self.assertEqual(
+                read(piece(arguments, index=0, id="call_1", name="edit"), USAGE_ALONE, DONE).finish, "tool_calls"
+            )
+
     TEXT = event({"content": "Hi."})
 
     def test_text_usage_and_done_without_a_finish_reason_are_a_whole_answer(self):

@@ -5,7 +5,9 @@ import time
 from contextlib import closing
 from unittest import mock
 
+from deepseek_cursor_proxy.clients.profiles import UNKNOWN
 from deepseek_cursor_proxy.clients.request import parse_request
+from deepseek_cursor_proxy.outcome import Outcome
 from deepseek_cursor_proxy.system.cancellation import Cancellation
 from deepseek_cursor_proxy.system.limits import MAX_LINE_BYTES
 
@@ -13,7 +15,7 @@ from .support.client import CURSOR, KEY, assistant, chat_body, user
 from .support.deepseek import USAGE, Gate, Say, Silence, call, cut, end_early, error, event, raw_stream, refuse
 from .support.harness import ProxyTest
 from .support.loopback import eventually, free_port
-from .support.stages import CALLER
+from .support.stages import CALLER, NOTEBOOK
 
 BUSY = refuse(503, "Service is too busy.", type="overloaded_error")
 QUEUED = json.dumps(error("We were unable to start processing your request")).encode()
@@ -35,14 +37,14 @@ class Replies(ProxyTest):
 
     def test_a_bug_is_a_500_and_its_details_are_in_the_log(self):
         bug = mock.patch("deepseek_cursor_proxy.pipeline.writer_for", side_effect=KeyError("oops"))
-        with bug, self.assertLogs("deepseek_cursor_proxy.errors") as logs:
+        with bug, self.assertLogs("deepseek_cursor_proxy.pipeline") as logs:
             self.assertRefused(self.chat(), 500, "has a bug")
         self.assertIn("KeyError: 'oops'", logs.output[0])
 
     def test_no_chunk_waits_for_a_later_one(self):
         gate = Gate()
         self.deepseek.will(Say("a</thi", "x", piece=6, after=2, then=gate))
-        stream = self.client.begin(user(), until='"content":"<think>\\na</thi"')
+        stream = self.client.begin(user(), until='"content":"<think>\\na</thi"', headers=CURSOR)
         gate.set()
         self.assertTrue(stream.finish().is_done)
 
@@ -75,20 +77,22 @@ class Retries(ProxyTest):
     def test_the_wait_before_an_attempt_does_not_count_towards_its_timeout(self):
         self.start({"retry_budget": 100})
         self.deepseek.will(BUSY)
-        service, cancellation = self.proxy.service, Cancellation()
-        plan = service.backend.choose(parse_request(json.dumps(chat_body([user()])).encode(), service.settings, CALLER))
-        with closing(service.backend.send(plan, service.restorer.notebook(CALLER), cancellation)) as deltas:
-            self.assertEqual(next(delta.note for delta in deltas if delta.note), "retried after 503")
-            cancellation.progress_at = before_the_wait = cancellation.progress_at - 60
-            next(delta for delta in deltas if delta.has_output)
+        service, cancellation, outcome = self.proxy.service, Cancellation(), Outcome("", CALLER, UNKNOWN, 0)
+        request = parse_request(json.dumps(chat_body([user()])).encode(), service.settings, CALLER)
+        before_the_wait = cancellation.progress_at - 60
+        cancellation.sleep = lambda seconds: setattr(cancellation, "progress_at", before_the_wait)
+        with closing(
+            service.backend.send(service.backend.choose(request, NOTEBOOK), NOTEBOOK, outcome, cancellation)
+        ) as deltas:
+            next(deltas)
+        self.assertEqual(list(outcome.notes), ["retried after 503"])
         self.assertGreater(cancellation.progress_at, before_the_wait)
 
     def test_cursor_gets_the_reason_in_a_400(self):
         self.deepseek.otherwise = BUSY
         answer = self.chat(headers=CURSOR)
-        self.assertRefused(
-            answer, 400, "too busy. -- The fault is at DeepSeek. Send the message again in a few minutes. (HTTP 503)"
-        )
+        self.assertRefused(answer, 400, "too busy. -- The fault is at DeepSeek. Send the message again in a few")
+        self.assertTrue(answer.error["message"].endswith("(HTTP 503)"))
         self.assertNotIn(b"overloaded_error", answer.body)
         self.assertRefused(self.chat(), 503, "Service is too busy.")
         self.assertLess(len(self.deepseek.requests), 16)
@@ -102,8 +106,12 @@ class Retries(ProxyTest):
     def test_refusals_are_final(self):
         for status, advice in ((400, "No."), (401, "Check the DeepSeek API key"), (402, "Top up")):
             self.deepseek.will(refuse(status))
-            self.assertRefused(self.chat(headers=CURSOR), status, advice)
+            self.assertRefused(self.chat(), status, advice)
         self.assertEqual(len(self.deepseek.requests), 3)
+
+    def test_cursor_gets_a_refused_key_in_a_status_whose_text_it_shows(self):
+        self.deepseek.will(refuse(401))
+        self.assertRefused(self.chat(headers=CURSOR), 400, "Check the DeepSeek API key")
 
     def test_retry_after_is_obeyed_or_passed_on(self):
         self.start({"retry_budget": 5})
@@ -144,12 +152,7 @@ class Retries(ProxyTest):
         self.start({"retry_budget": 100})
         self.deepseek.will(refuse(429, headers={"Retry-After": "60"}))
         connection = self.client.open("POST", "/v1/chat/completions", chat_body([user()]))
-        eventually(
-            lambda: any(
-                outcome.reply and outcome.reply.notes
-                for outcome in self.proxy.service.accountant.activity.running.copy()
-            )
-        )
+        eventually(lambda: any(outcome.notes for outcome in self.proxy.service.accountant.activity.running.copy()))
         connection.close()
         self.assertLogged(r" 499 .* missing=0 \| retried after 429")
 
@@ -171,12 +174,14 @@ class Retries(ProxyTest):
 
 
 class BrokenStreams(ProxyTest):
+    headers = CURSOR
+
     def assertBroken(self, answer, words):
         self.assertEqual((answer.status, answer.finish, answer.is_done), (200, None, False))
-        self.assertEqual(answer.text, "<think>\nHalf a tho\n</think>\n\n")
+        self.assertRegex(answer.text, rf"\A<think>\nHalf a tho\n\n\[Proxy: .*{words}.*\n+</think>\n\n\Z")
         self.assertIn(words, answer.error["message"])
 
-    def test_a_break_after_output_closes_the_mirror_and_is_not_retried(self):
+    def test_a_break_after_some_text_is_an_error_and_is_not_retried(self):
         faults = (
             (cut, "broke"),
             (end_early, "before it was finished"),
@@ -187,8 +192,12 @@ class BrokenStreams(ProxyTest):
             (lambda handler: handler.chunk(b"x" * (MAX_LINE_BYTES + 1)), "16 MiB"),
         )
         for then, words in faults:
-            self.deepseek.will(Say("Half a thought.", "x", after=3, then=then))
-            self.assertBroken(self.chat(), words)
+            self.deepseek.will(Say("Hm.", "Half an answer.", after=3, then=then))
+            answer = self.chat()
+            self.assertEqual(
+                (answer.text, answer.finish, answer.is_done), ("<think>\nHm.\n</think>\n\nHalf ", None, False)
+            )
+            self.assertIn(words, answer.error["message"])
         self.assertEqual(len(self.deepseek.requests), len(faults))
 
     def test_keep_alives_are_not_progress(self):
@@ -217,7 +226,7 @@ class BrokenStreams(ProxyTest):
         self.start(request_timeout=0.05)
         for stream in (True, False):
             self.deepseek.will(Silence())
-            self.assertRefused(self.chat(stream=stream), 504, "stalled")
+            self.assertRefused(self.chat(stream=stream, headers={"User-Agent": "curl"}), 504, "stalled")
 
     def test_a_long_wait_is_filled_with_comments(self):
         gate = Gate()

@@ -64,12 +64,12 @@ class Descriptions(VisionTest):
         )
         self.assertEqual({headers["Authorization"] for headers in self.deepseek.headers}, {f"Bearer {KEY}"})
         self.assertRegex(self.first_text, r"cannot see it, so deepseek-flash has described it:\]\nPicture 1.\n\[End")
-        self.assertLogged(r"deepseek-flash described 1 image\(s\)")
+        self.assertLogged(r"deepseek-flash described 1 image")
 
-    def test_it_is_paid_for_once_through_restarts_and_re_encoding(self):
+    def test_it_is_paid_for_once_through_restarts(self):
         history = self.go_on([asks(picture(1))])
-        for number in (2, 3, 1):
-            before, history[0] = self.deepseek.messages, asks(picture(number))
+        for _ in range(2):
+            before = self.deepseek.messages
             self.start()
             history = self.go_on(history)
             self.assertEqual(self.deepseek.messages[: len(before)], before)
@@ -97,7 +97,7 @@ class Descriptions(VisionTest):
         history = self.go_on([asks(picture(1))], model="deepseek-flash")
         self.assertEqual((self.described, images_in(self.deepseek.messages)), ([], 1))
         history = self.go_on([*history, user("More.")])
-        self.go_on([asks(picture(2)), *history[1:]])
+        self.go_on(history)
         self.assertEqual((len(self.described), "Picture 1." in self.first_text), (1, True))
 
     def test_a_tools_screenshot_is_described_in_the_light_of_the_users_question(self):
@@ -159,6 +159,55 @@ class Descriptions(VisionTest):
             turn = self.chat(asks(picture(number)), model="deepseek-v4-pro:nothink").turn
         self.sent(system("Plan."), asks(picture(1)), turn, user(), model="deepseek-v4-pro:nothink")
         self.assertIn("Picture 1.", self.deepseek.messages[1]["content"])
+
+    def test_an_image_that_was_replaced_under_the_same_words_and_turn_is_described_anew(self):
+        history = self.go_on([asks(picture(1))])
+        self.go_on([asks(picture(2)), *history[1:]])
+        self.assertIn("Picture 2.", self.first_text)
+
+    def test_an_empty_turn_gets_neither_the_description_nor_the_reasoning_of_another_image(self):
+        self.deepseek.will(self.answer, Say("About the first", after=2, then=Silence()))
+        self.recorded(self.client.begin(asks(picture(1)), until="About").stop)
+        self.go_on([asks(picture(2)), assistant(""), user("Go on.")])
+        self.assertEqual(("Picture 2." in self.first_text, self.deepseek.reasonings), (True, [""]))
+        self.go_on([asks(picture(1)), assistant(""), user("Go on.")], model="deepseek-v4-pro:max")
+        self.assertEqual(self.deepseek.reasonings, ["About"])
+
+    def test_a_failures_note_stays_although_the_client_has_kept_nothing_of_the_reply(self):
+        self.deepseek.will(refuse(400))
+        self.go_on([asks(picture(1))])
+        self.go_on([asks(picture(1)), assistant(""), user("Go on.")])
+        self.assertEqual((self.described, self.first_text.endswith(IMAGE_NOTE)), ([], True))
+
+    def test_a_new_chat_with_the_same_words_and_image_tries_again_and_keeps_what_it_gets(self):
+        self.deepseek.will(refuse(400))
+        self.go_on([asks(picture(1))])
+        self.go_on(self.go_on([asks(picture(1))]))
+        self.assertIn("Picture 1.", self.first_text)
+
+    def test_the_question_holds_only_the_start_of_a_long_task(self):
+        self.go_on([asks(picture(1), words="x" * 9000)])
+        self.assertEqual(self.described[0]["messages"][0]["content"][0]["text"].count("xx"), 2000)
+
+    def test_a_describer_that_refuses_images_gets_each_one_once(self):
+        self.describe = lambda: refuse(400, "This model does not support image")
+        self.go_on([asks(*map(picture, range(4)))])
+        self.assertEqual(len(self.described), 4)
+
+    def test_a_describer_that_is_busy_is_asked_again(self):
+        self.deepseek.will(refuse(503))
+        self.go_on([asks(picture(1))])
+        self.assertIn("Picture 1.", self.first_text)
+
+    def test_each_image_is_encoded_once_and_only_the_last_attempt_keeps_its_body(self):
+        self.deepseek.will(*[refuse(429)] * 3, waiting := Silence())
+        with mock.patch.object(vision, "image_or_note", wraps=vision.image_or_note) as encoding:
+            body = chat_body([asks(picture(1))], model="deepseek-flash")
+            self.addCleanup(self.client.open("POST", "/v1/chat/completions", body).close)
+            waiting.began.wait(20)
+        (outcome,) = self.proxy.service.accountant.activity.running
+        self.assertEqual(([bool(one.body) for one in outcome.attempts], encoding.call_count), ([0, 0, 0, 1], 1))
+        self.assertEqual({one.error.__traceback__ for one in outcome.attempts[:-1]}, {None})
 
     def test_an_image_that_was_replaced_with_its_words_is_described_anew(self):
         history = self.go_on([asks(picture(1))])
@@ -222,6 +271,7 @@ class Choice(VisionTest):
         self.start(vision_model="eyes/llava", added={"eyes": ProviderSettings(other.url, "ollama", "sk-eyes")})
         self.go_on([asks(picture(1))], headers=OUTSIDE)
         self.assertEqual(other.requests, [])
+        self.start(vision_model="eyes/llava", added=self.proxy.service.settings.added, access_token=(KEY,))
         self.go_on([asks(picture(1))])
         self.assertEqual((images_in(other.requests), other.headers[0]["Authorization"]), (1, "Bearer sk-eyes"))
         self.assertIn("eyes/llava has described it", self.first_text)
@@ -255,6 +305,13 @@ class NamedLimits(VisionTest):
         self.go_on([asks(picture(1))], model="moonshotai/kimi-k2")
         self.assertIn("Picture 1.", self.first_text)
         self.assertLogged("takes no images")
+
+    def test_a_refusal_of_all_images_holds_for_that_chat_alone(self):
+        self.start(vision_model="none")
+        self.deepseek.will(refuse(404, "No endpoints found that support image input"))
+        self.go_on(self.go_on([asks(picture(1))], model="deepseek-flash"), model="deepseek-flash")
+        self.go_on([asks(picture(2), words="Another chat.")], model="deepseek-flash")
+        self.assertEqual([images_in(request) for request in self.deepseek.requests], [1, 0, 0, 1])
 
     def test_a_limit_that_the_chat_is_within_is_passed_on(self):
         self.deepseek.will(refuse(400, "At most 4 image(s) may be provided in one prompt."))

@@ -107,7 +107,7 @@ def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked) -> Choic
     if model.name in main.models:
         return Choice(main, model)
     if prefix in offer.removed:
-        raise _unserved(model.name, offer)
+        raise _unserved(model.name, offer, listed)
     if maker := _added_maker(model.name, offer.routes):
         # A private chat must not leave for the cloud just because the user's own server is slow to list its models.
         own = listed(main) if not main.provider.own_names else ()
@@ -115,7 +115,7 @@ def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked) -> Choic
         return _as_spelled(main if is_mains else maker, model)
     if offer.passes_any_name or _may_have(main, model, listed):
         return _as_spelled(main, model)
-    raise _unserved(model.name, offer)
+    raise _unserved(model.name, offer, listed)
 
 
 def named(setting: str, offer: Offer, listed: Listed = _not_asked) -> Choice:
@@ -123,7 +123,7 @@ def named(setting: str, offer: Offer, listed: Listed = _not_asked) -> Choice:
     return choose(read_model_name(setting, offer.aliases)._replace(is_alias=True), offer, listed)
 
 
-def default_name(offer: Offer, caller: Caller = Caller()) -> str:  # noqa: B008
+def default_name(offer: Offer, caller: Caller = Caller()) -> str:
     """The model for a request without a name. Someone who has only an added provider's key gets that one's."""
     usable = (route for route in offer.routes.values() if route.models and not route.refusal_for(caller))
     route = next(usable, offer.routes[""])
@@ -197,8 +197,8 @@ def _as_spelled(route: Route, model: ModelName) -> Choice:
     return Choice(route, model)
 
 
-def _unserved(name: str, offer: Offer) -> ProxyError:
-    working = [one for one in offered(offer) if one != name]
+def _unserved(name: str, offer: Offer, listed: Listed) -> ProxyError:
+    working = [one for one in offered(offer, listed) if one != name]
     message = f"The proxy has no model named {name}, so it sent nothing. These names work: {', '.join(working)}."
     prefix = name.partition("/")[0].lower()
     if "/" in name and prefix in offer.removed:

@@ -68,15 +68,21 @@ class Answer:
 
 
 class Client:
-    def __init__(self, port):
-        self.port = port
+    """It sends its own `key` and `headers`, unless a request names others. `run_secret` opens the status data."""
 
-    def open(self, method, path, body=None, key=KEY, headers=None):
+    def __init__(self, port, key=KEY, headers=None, run_secret=None):
+        self.port, self.key, self.headers, self.run_secret = port, key, headers or {}, run_secret
+
+    def open(self, method, path, body=None, key=..., headers=None):
+        key = self.key if key is ... else key
         connection = HTTPConnection("127.0.0.1", self.port, timeout=30)
         body = json.dumps(body).encode() if isinstance(body, dict) else body
         try:
             connection.request(
-                method, path, body, {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
+                method,
+                path,
+                body,
+                {**({"Authorization": f"Bearer {key}"} if key else {}), **self.headers, **(headers or {})},
             )
         except BaseException:
             connection.close()
@@ -94,15 +100,20 @@ class Client:
     def get(self, path, **options):
         return self.request("GET", path, **options)
 
+    def state(self):
+        return self.get("/status.json", key=self.run_secret).json
+
     def post(self, body, path="/v1/chat/completions", **options):
         return self.request("POST", path, body, **options)
 
-    def chat(self, *messages, key=KEY, headers=None, **fields):
+    def chat(self, *messages, key=..., headers=None, **fields):
         return self.post(chat_body(list(messages) or [user()], **fields), key=key, headers=headers)
 
-    def begin(self, *messages, until, key=KEY, **fields):
+    def begin(self, *messages, until, key=..., headers=None, **fields):
         """Start a stream, and read until some text has arrived."""
-        return Unfinished(self.open("POST", "/v1/chat/completions", chat_body(list(messages), **fields), key), until)
+        return Unfinished(
+            self.open("POST", "/v1/chat/completions", chat_body(list(messages), **fields), key, headers), until
+        )
 
 
 class Unfinished:

@@ -79,7 +79,7 @@ class SharedBridge:
         self.addCleanup(self.stop)
 
     def session_agent(self):
-        return (self.proxy or self.shared).service.backend.sessions.find(self.session_id).agent
+        return (self.proxy or self.shared).service.backend.sessions.find("", self.session_id).agent
 
     def ask(self, *messages, **fields):
         return self.chat(*messages, **PLAIN | fields)

@@ -129,6 +129,14 @@ def refuse(status, message="No.", headers=None, **fields):
     return lambda handler, request: handler.reply(status, body, headers)
 
 
+def overflow(messages, completion):
+    return refuse(
+        400,
+        f"This model's maximum context length is 1048576 tokens. However, you requested {messages + completion} tokens"
+        f" ({messages} in the messages, {completion} in the completion). Please reduce the length.",
+    )
+
+
 def raw_stream(*blocks):
     def send(handler, request):
         handler.begin_stream()

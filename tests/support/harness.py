@@ -1,6 +1,7 @@
 """Runs the proxy for a test: in this process with short waits, or as the real command."""
 
 import ctypes
+import json
 import locale
 import logging
 import os
@@ -20,7 +21,7 @@ from deepseek_cursor_proxy.server.app import Proxy
 from deepseek_cursor_proxy.settings.schema import Settings
 from deepseek_cursor_proxy.system.limits import Limits
 
-from .client import Client
+from .client import KEY, Client
 from .deepseek import FakeDeepSeek
 from .loopback import eventually
 
@@ -88,7 +89,21 @@ class Running(Client):
         self.lines = []
         self._reader = threading.Thread(target=lambda: self.lines.extend(iter(self.process.stdout.readline, "")))
         self._reader.start()
+        self._folder = Path(environment.get("HOME", home), ".deepseek-cursor-proxy")
         super().__init__(int(self.wait_for(r"listening on http://\S+:(\d+)")[1]))
+
+    def state(self):
+        self.run_secret = self._about()["stop_secret"]
+        return super().state()
+
+    @property
+    def token(self):
+        return Path(f"{self._about()['store']}.token").read_text(encoding="ascii")
+
+    def _about(self):
+        file = self._folder / "running" / f"{self.port}.json"
+        eventually(file.exists)
+        return json.loads(file.read_text(encoding="utf-8"))
 
     @property
     def output(self):
@@ -136,6 +151,7 @@ class ProxyTest(unittest.TestCase):
     """Gives each test an empty home and a fake DeepSeek. `self.client` starts a proxy when first used."""
 
     maxDiff = None
+    headers = None  # Of every request. A test of what only Cursor gets sets them to CURSOR.
     command = (sys.executable, "-S", *COMMAND[1:])  # No installed package can help it, and it starts sooner.
     if COVERAGE_VARIABLES[0] in os.environ:
         command = COMMAND
@@ -157,6 +173,11 @@ class ProxyTest(unittest.TestCase):
         self.proxy = None
         self.addCleanup(self.stop)
 
+    def another_provider(self):
+        fake = FakeDeepSeek(rules=lambda raw: None)
+        self.addCleanup(fake.close)
+        return fake
+
     def make_deepseek(self):
         return FakeDeepSeek()
 
@@ -173,7 +194,12 @@ class ProxyTest(unittest.TestCase):
 
     @property
     def client(self):
-        return Client(self.proxy.server.port) if self.proxy else self.start()
+        """It sends the token if the proxy holds the main provider's key."""
+        if not self.proxy:
+            return self.start()
+        server, service = self.proxy.server, self.proxy.service
+        key = (service.settings.held_key and service.gate.token()) or KEY
+        return Client(server.port, key, self.headers, server.stop_secret)
 
     def chat(self, *messages, **options):
         return self.client.chat(*messages, **options)

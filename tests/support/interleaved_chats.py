@@ -144,7 +144,9 @@ class Player:
     def _send(self, chat):
         body = chat_body([item.as_json() for item in chat.items], tools=TOOLS, reasoning_effort=chat.effort)
         body["model"], caller = self._model, Caller(chat.api_key, chat.api_key)
-        self._plan = self._backend.choose(parse_request(json.dumps(body).encode(), self._settings, caller))
+        self._plan = self._backend.choose(
+            parse_request(json.dumps(body).encode(), self._settings, caller), self._restorer.notebook(caller)
+        )
         return self._restorer.restore(self._plan)
 
     def _check(self, chat, restoration):
@@ -208,7 +210,9 @@ class Player:
         shown = rng.randrange(1, len(deltas)) if is_stopped else len(deltas)
         reply = _received(deltas[: shown + rng.randint(0, 4)])
         chat.unnoticed_stop.callback(
-            chat.unnoticed_stop.enter_context(self._restorer.saving(self._plan, restoration, reply))
+            chat.unnoticed_stop.enter_context(
+                self._restorer.saving(self._plan, restoration, lambda: reply if reply.has_started else None)
+            )
         )
         if reply.finish or rng.random() < 0.7:
             chat.unnoticed_stop.close()

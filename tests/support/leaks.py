@@ -25,6 +25,7 @@ def every_split(reasoning, text, finish="stop"):
 
 def relayed(deltas, offered=("read",), chat=()):
     reply = Reply()
-    for delta in with_leaked_calls(deltas, offered, chat):
+    reply.notes = []
+    for delta in with_leaked_calls(deltas, offered, lambda: chat, reply.notes.append):
         reply.add(delta)
     return reply

@@ -101,7 +101,7 @@ class CursorBackend:
             session.agent = self._new_agent(_model_json(_bare(model), parameters))
         return session
 
-    def models(self) -> list[ModelInfo]:
+    def models(self, caller: Caller = Caller()) -> list[ModelInfo]:
         self._fetch_catalogue()
         aliases = self._settings.model_aliases
         named = [self._listed(_bare(read_model_name(alias, aliases)))._replace(id=alias) for alias in aliases]

@@ -6,7 +6,7 @@ from ...chat import EFFORTS, Caller, ChatRequest, Deltas, Memo, ModelName, Note,
 from ...errors import BadRequest, ProxyError, UpstreamError, config_command
 from ...models import names
 from ...models.families import Family, family_of
-from ...models.names import Choice, ModelInfo, ModelParameter
+from ...models.names import Choice, ModelInfo, ModelParameter, Offer
 from ...models.plan import Plan
 from ...models.providers import DEEPSEEK
 from ...models.routes import Route, Routes
@@ -55,7 +55,7 @@ class ChatBackend:
             route, model = names.named(latest or names.default_name(offer, caller), offer, listed)
             model = asked.served_by(model)
         else:
-            route, model = names.choose(asked, offer, listed)
+            route, model = names.choose(asked, self._shown_to(caller), listed)
         if request.kind == "subagent" and route.subagent_model:
             route, model = self._instead_of(model, route.subagent_model)
         route.api_key_for(caller)  # This refuses a caller who may not use the route.
@@ -91,20 +91,30 @@ class ChatBackend:
             if connection.route.provider.is_own:  # It may say how large its context is.
                 connection.ask_for_models(caller)
 
-    def models(self) -> list[ModelInfo]:
-        main, offer = self.connections[""], self.offer
+    def models(self, caller: Caller = Caller()) -> list[ModelInfo]:
+        main, offer = self.connections[""], self._shown_to(caller)
         # With added providers the list never waits, because one slow server must not hide the others' models.
         if len(self.connections) == 1 and not main.route.models:
-            main.listed(Caller())
+            main.listed(caller)
         self.look_around()
-        offered = self.offered()
+        offered = self.offered(caller)
         if main.models and not main.route.models:  # Only the server knows what it has.
             others = (name for name in offered if name != offer.model or name in offer.aliases)
             offered = list(dict.fromkeys((*main.models, *others)))
         return [self._model_info(name) for name in offered]
 
-    def offered(self) -> list[str]:
-        return names.offered(self.offer, lambda route: self.connections[route.name].models)
+    def offered(self, caller: Caller = Caller()) -> list[str]:
+        def listed(route: Route) -> Collection[str]:
+            return self.connections[route.name].models if caller.may_spend or caller.is_local else ()
+
+        return names.offered(self._shown_to(caller), listed)
+
+    def _shown_to(self, caller: Caller) -> Offer:
+        """A stranger is not told the names on a user's own server, which the settings may hold too."""
+        offer = self.offer
+        if caller.may_spend or caller.is_local or not any(route.is_own_server for route in offer.routes.values()):
+            return offer
+        return offer._replace(model="" if offer.routes[""].models else offer.model, aliases={})
 
     def look_around(self) -> None:
         """Ask the providers, in the background, for what the list of models and the status page show of them."""

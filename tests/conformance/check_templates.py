@@ -154,3 +154,16 @@ class Templates(ConformanceTest):
         for model in MODELS:
             with self.subTest(model.name):
                 self.assertIn("Go on.", self.ask(model, *chat)[1])
+
+    def test_a_model_under_an_unknown_name_answers_although_its_template_refuses_our_effort(self):
+        template = next(self.templates[model] for model in MODELS if model.template == "trl/qwen3_8")
+
+        def refusal(raw):
+            try:
+                render(template, json.loads(raw))
+            except TemplateError as error:
+                return str(error)
+
+        self.deepseek.rules = refusal
+        self.assertIsNone(self.running.chat(user(), model="local-model").error)
+        self.assertIn("Unexpected reasoning effort high", refusal(json.dumps(self.deepseek.requests[0])))

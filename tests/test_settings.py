@@ -104,6 +104,7 @@ class ConfigFile(SettingsTest):
             ("kimi.api_base: https://gateway.example/v1", "`kimi.base_url`"),
             ("endpoint: gateway", "`base_url`"),
             ("ngrok_domain: mine.ngrok.app", "`ngrok"),
+            ("use_ngrok: false", "`tunnel`"),
             ("tokens: hunter22", "`access_token`"),
             *((f"upstream: {one}", "") for one in ("http://box", "localhost", "box:8000", "10.0.0.7", "api.z.ai/v4")),
             *((f"login: {one}", "") for one in ("sk-hunter22", "hunter22hunter22hunter22")),
@@ -385,6 +386,7 @@ class Precedence(SettingsTest):
             "ACCESS_TOKEN": ("PROXY_ACCESS_TOKENS", "PROXY_ACESS_TOKN", "proxy_access_token", "CURSORPIPE_TOKEN"),
             "API_KEY": ("PROXY_APIKEY", "PROXY_KIMMI_API_KEY"),
             "BASE_URL": ("PROXY_API_BASE", "PROXY_BASEURL", "PROXY_ENDPOINT"),
+            "TUNNEL": ("PROXY_TUNEL", "PROXY_NO_NGROK", "PROXY_NGROK_ENABLED"),
             "DAILY_BUDGET_USD": ("PROXY_BUDGET",),
         }.items():
             for name in names:
@@ -392,7 +394,7 @@ class Precedence(SettingsTest):
                     self.load("", {name: "hunter22"})
 
     def test_other_programs_variables_are_left_alone(self):
-        names = ("PROXY_URL", "PROXY_USER", "PROXY_PASSWORD", "PROXY_PORTS", "PROXY_MAX_TOKENS", "GITHUB_TOKEN")
+        names = ("PROXY_URL", "PROXY_USER", "PROXY_PASSWORD", "PROXY_PORTS", "PROXY_TUNNEL_URL", "PROXY_MAX_TOKENS", "GITHUB_TOKEN")
         others = {**dict.fromkeys(names, "x"), "PROXY_TOKEN": "dcp-abc", "PROXY_BUDGET": "", "CURSORPIPE_API_KEY": "k"}
         self.assertEqual(self.load("", others), self.load())
         self.assertEqual(self.load("access_token: mine", {"PROXY_TOKEN": "x"}).access_token, ("mine",))

@@ -13,8 +13,9 @@ _GUARDS = {
     "api_key": r"api_?key",
     "base_url": r"base_?ur[il]|api_?(base|url)|(^|_)endpoint$",
     "daily_budget_usd": r"budget",
+    "tunnel": r"(tunn?el|ng(ro|or)k)(_enabled|_disabled)?$",
 }
-_GUARDING_NAME = r"token(?!s)|key|secret|auth|passw|budget|\.|(^|_)(url|base|endpoint|host|domain)$"
+_GUARDING_NAME = r"token(?!s)|key|secret|auth|passw|budget|tunnel|ngrok|\.|(^|_)(url|base|endpoint|host|domain)$"
 _ADDRESS = r"://|^localhost\b|^[\w.-]*[a-z][\w.-]*:\d{2,5}(/|$)|^\d+(\.\d+){3}\b|^[\w.-]+\.(com|net|org|io|ai|cn)\b"
 _SECRET = r"\bsk-|(?=[A-Za-z]*\d)[A-Za-z0-9]{20}"
 

@@ -282,6 +282,7 @@ class TypedValues(SettingsTest):
         texts = ("$HOME/t", "${HOME}/t", "'%USERPROFILE%\\t'", "$env:USERPROFILE/t", "/var/t-$USER")
         self.assertRejected("trace_dir", "without variables, in which ~", *texts)
         self.assertRead("trace_dir", self.home / "50% of c$", "~/50% of c$")
+        self.assertRead("trace_dir", self.home / "a\u3000b", "~/a\u3000b")
 
     def test_a_cloud_host_is_never_called_unencrypted(self):
         addresses = [row.url.replace("https:", "http:") for row in providers.PROVIDERS if row.url]
@@ -394,7 +395,15 @@ class Precedence(SettingsTest):
                     self.load("", {name: "hunter22"})
 
     def test_other_programs_variables_are_left_alone(self):
-        names = ("PROXY_URL", "PROXY_USER", "PROXY_PASSWORD", "PROXY_PORTS", "PROXY_TUNNEL_URL", "PROXY_MAX_TOKENS", "GITHUB_TOKEN")
+        names = (
+            "PROXY_URL",
+            "PROXY_USER",
+            "PROXY_PASSWORD",
+            "PROXY_PORTS",
+            "PROXY_TUNNEL_URL",
+            "PROXY_MAX_TOKENS",
+            "GITHUB_TOKEN",
+        )
         others = {**dict.fromkeys(names, "x"), "PROXY_TOKEN": "dcp-abc", "PROXY_BUDGET": "", "CURSORPIPE_API_KEY": "k"}
         self.assertEqual(self.load("", others), self.load())
         self.assertEqual(self.load("access_token: mine", {"PROXY_TOKEN": "x"}).access_token, ("mine",))

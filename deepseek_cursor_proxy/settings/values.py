@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,6 @@ from urllib.parse import urlsplit
 
 from ..models import providers
 from ..system.jsontext import JsonObject, parse
-from ..system.terminal import printable
 
 T = TypeVar("T")
 
@@ -174,7 +174,8 @@ def public_url(text: str) -> str:
 
 
 def path(text: str) -> Path:
-    if printable(text) != text:
+    # Spaces of every width are allowed, such as U+3000 in a Chinese path.
+    if not all(character.isprintable() or unicodedata.category(character) == "Zs" for character in text):
         raise ValueError("has a control character in it; on Windows, put the path in single quotes")
     if text.lower() in (*_SWITCH_WORDS, ":memory:"):
         raise ValueError("must be a path; if this is one, put ./ before it")

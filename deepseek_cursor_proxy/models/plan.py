@@ -16,6 +16,10 @@ class Lesson(NamedTuple):
     max_images: int | None = None
     empty_reasoning: str = ""  # It becomes a space if "" is refused.
     window: int = 0
+    always_thinks: bool = False
+    efforts: tuple[str, ...] | None = None  # The only words for an effort that it takes.
+    # The fields of our switch that it refuses, each with whether thinking was on.
+    refused_fields: frozenset[tuple[str, bool]] = frozenset()
 
 
 class Toolset(NamedTuple):

@@ -36,6 +36,8 @@ class Provider(NamedTuple):
     takes_reasoning: bool = True
     reasoning_field: str = "reasoning_content"  # The field in which it takes reasoning back.
     session_header: str = ""  # It wants one stable id for each chat in this header.
+    opt_ins: Mapping[str, JsonObject] = {}  # By a family's name: the fields that make the most of an ongoing chat here.
+    for_streamed_calls: JsonObject = {}  # Without these it is silent until a call is whole, and may then hang up.
     needs_json_arguments: bool = False  # It refuses a chat in which a past call's arguments are not a JSON object.
     max_tokens: int = 0  # Sent if the client sends none, because this provider would stop after a few thousand.
     call_ids: str = HEX_ID  # A pattern for the call ids that it may make, beside the family's.
@@ -43,6 +45,10 @@ class Provider(NamedTuple):
     models: tuple[str, ...] = ()  # The names to offer, where they are known. The first is the default.
     plan_url: str | None = None  # A pattern for the addresses of its subscriptions, where its prices do not apply.
     plan_models: tuple[str, ...] = ()  # The names there, if they differ.
+    plan_keys: tuple[str, ...] = ()  # How a subscription's API keys begin, where the address does not tell.
+    addresses: Mapping[str, str] = {}  # Its other addresses, by whom they are for. A key works at only one.
+    codes: Mapping[str, str] = {}  # The cause behind each of its error codes. refusals.py has the table of causes.
+    reports_cost: bool = False  # Its usage says what a request has cost.
     keys_page: str = ""
     top_up_page: str = ""
     other_protocols: str = ""  # How Codex and Claude Code reach it directly.
@@ -92,7 +98,11 @@ PROVIDERS = (
         {"reasoning": {"enabled": False}},
         efforts={r"deepseek-v4-(pro|flash)(:|$)": ("low", "high", "xhigh")},
         reasoning_field="reasoning",
+        session_header="x-session-id",  # It keeps a chat at one host, and so at one context cache.
+        opt_ins={"Claude": {"cache_control": {"type": "ephemeral"}}},
         models=("deepseek/deepseek-v4-pro", "deepseek/deepseek-v4.1-flash"),
+        codes={"in_flight_budget_exhausted": "rate"},
+        reports_cost=True,
     ),
     Provider(
         "opencode",
@@ -101,9 +111,12 @@ PROVIDERS = (
         r"opencode\.ai",
         _ONLY_EFFORT,
         _OFF,
-        relays="Kimi|GLM|MiMo|MiniMax|Qwen",
+        relays="Kimi|MiniMax|Qwen",  # The hosts of its GLM refuse `thinking`.
         session_header="x-opencode-session",
         models=("deepseek-v4-pro", "deepseek-v4.1-flash"),
+        plan_url="/go/",
+        addresses={"OpenCode Go": "https://opencode.ai/zen/go/v1"},
+        codes={"GoUsageLimitError": "quota", "FreeUsageLimitError": "quota"},
     ),
     Provider(
         "siliconflow",
@@ -114,6 +127,7 @@ PROVIDERS = (
         _ENABLE_OFF,
         efforts={"v4-flash": _NO_LOW, "": None},
         models=("deepseek-ai/DeepSeek-V4-Pro",),
+        addresses={"China": "https://api.siliconflow.cn/v1"},
     ),
     Provider(
         "volcengine",
@@ -123,6 +137,15 @@ PROVIDERS = (
         _ON,
         _OFF,
         max_tokens=_GENEROUS,
+        plan_url="/coding/",
+        addresses={"the coding plan": "https://ark.cn-beijing.volces.com/api/coding/v3"},
+        codes={
+            "AccountOverdueError": "money",
+            "AccountQuotaExceeded": "quota",
+            "ModelNotOpen": "model",
+            "SensitiveContentDetected": "filter",
+            "ServerOverloaded": "down",
+        },
     ),
     Provider(
         "dashscope",
@@ -132,9 +155,16 @@ PROVIDERS = (
         _ENABLE_ON,
         _ENABLE_OFF,
         relays="Qwen",
+        opt_ins={"GLM": {"clear_thinking": False}},
         needs_json_arguments=True,
         models=("deepseek-v4-pro", "deepseek-v4.1-flash", "qwen3.8-max", "qwen3.8-flash"),
         plan_url="//(coding|token-plan)",
+        addresses={
+            "outside China": "https://dashscope-intl.aliyuncs.com/compatible-mode/v1",
+            "the token plan": "https://token-plan.maas.qwencloudapi.com/compatible-mode/v1",
+            "the coding plan": "https://coding-intl.dashscope.aliyuncs.com/v1",
+        },
+        codes={"Arrearage": "money", "data_inspection_failed": "filter"},
     ),
     Provider(
         "fireworks",
@@ -171,13 +201,19 @@ PROVIDERS = (
         "kimi",
         "Kimi",
         "https://api.moonshot.ai/v1",
-        r"moonshot\.(ai|cn)|kimi\.com",
+        r"moonshot\.(ai|cn)|kimi\.(com|ai)",
         relays="",
         call_ids="",
         own_names=r"kimi|moonshot|^k\d",
         models=("kimi-k3", "kimi-k3.1-pro", "kimi-k2.7-code"),
         plan_url="/coding",
         plan_models=("k3", "k3.1-pro", "kimi-for-coding"),
+        addresses={
+            "China": "https://api.moonshot.cn/v1",
+            "the coding plan": "https://api.kimi.ai/coding/v1",
+            "the coding plan in China": "https://api.kimi.com/coding/v1",
+        },
+        codes={"exceeded_current_quota_error": "money", "engine_overloaded_error": "down"},
     ),
     Provider(
         "glm",
@@ -185,9 +221,24 @@ PROVIDERS = (
         "https://api.z.ai/api/paas/v4",
         r"z\.ai|bigmodel\.cn",
         relays="",
+        for_streamed_calls={"tool_stream": True},
         own_names="glm",
         models=("glm-5.4", "glm-5.3", "glm-5.3-flash"),
         plan_url="/coding/",
+        addresses={
+            "China": "https://open.bigmodel.cn/api/paas/v4",
+            "the coding plan": "https://api.z.ai/api/coding/paas/v4",
+            "the coding plan in China": "https://open.bigmodel.cn/api/coding/paas/v4",
+        },
+        codes={
+            "1113": "money",
+            "1261": "context",
+            "1301": "filter",
+            "1305": "down",
+            "1315": "key",
+            **dict.fromkeys(("1211", "1311"), "model"),
+            **dict.fromkeys(map(str, (1304, 1308, 1309, 1310, 1313, 1314, *range(1316, 1322))), "quota"),
+        },
     ),
     Provider(
         "mimo",
@@ -198,15 +249,32 @@ PROVIDERS = (
         own_names="mimo",
         models=("mimo-v2.6-pro", "mimo-v2.6-flash"),
         plan_url="//token-plan",
+        addresses={
+            "the token plan in China": "https://token-plan-cn.xiaomimimo.com/v1",
+            "the token plan in Singapore": "https://token-plan-sgp.xiaomimimo.com/v1",
+            "the token plan in Europe": "https://token-plan-ams.xiaomimimo.com/v1",
+        },
     ),
     Provider(
         "minimax",
         "MiniMax",
         "https://api.minimax.io/v1",
-        r"minimax\.io|minimaxi\.com",
+        r"minimax\.(io|cn)|minimaxi\.com",
         relays="",
+        needs_json_arguments=True,
         own_names="minimax",
         models=("MiniMax-M3", "MiniMax-M3.1-Flash", "MiniMax-M4"),
+        plan_keys=("sk-cp-",),
+        addresses={"China": "https://api.minimax.cn/v1"},
+        codes={
+            **dict.fromkeys(("1002", "1039", "1041", "2045"), "rate"),
+            **dict.fromkeys(("1004", "2049"), "key"),
+            **dict.fromkeys(("1026", "1027"), "filter"),
+            "1008": "money",
+            "1042": "request",
+            "2056": "quota",
+            "2061": "model",
+        },
     ),
     Provider(
         "ollama",
@@ -218,6 +286,7 @@ PROVIDERS = (
         efforts={"^qwen": ("low", "high", "max")},  # It has no `xhigh`.
         reasoning_field="reasoning",  # It drops `reasoning_content` without an error.
         needs_json_arguments=True,
+        plan_url=r"ollama\.com",
         is_own=True,
         call_ids=HEX_ID + "|call_[a-z0-9]{8}",
     ),

@@ -5,13 +5,18 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ...chat import Call, Image, Message
+from ...chat import Call, Image, Message, Thinking
 from ...clients import custom_tools
-from ...models.families import EFFORT, Family
+from ...models.families import EFFORT
 from ...models.plan import Plan
-from ...models.providers import Provider
+from ...outcome import Outcome
 from ...reasoning.fingerprints import without_random_part
 from ...system.jsontext import JsonObject, merged, parse, parse_object, utf8
+from .tools import with_tools
+
+# The marks of a chat in which the provider has refused the signed reasoning so far, or a past call's cut arguments.
+UNSIGNED, WHOLE_CALLS = "unsigned", "whole-calls"
+LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")  # Providers' words for an effort.
 
 _SIGNED_FORMATS = (None, "anthropic-claude-v1", "google-gemini-v1")  # A text of these is refused without its signature.
 _IMAGE_FOLLOWS = "[The image is in the next message.]"
@@ -22,8 +27,12 @@ def body_of(plan: Plan) -> JsonObject:
     body: JsonObject = {"model": plan.model, **plan.parameters, "stream": request.stream}
     if not provider.takes_any_field:
         body.pop("enable_thinking", None)  # We have read it, and some providers refuse a field that they do not know.
-    body = merged(body, thinking_fields(provider, family, plan.model, plan.thinking.effort))
-    max_tokens, has_schemas = plan.parameters.get("max_tokens") or provider.max_tokens, family.schemas == "openai"
+    body = merged(body, thinking_fields(plan))
+    if request.kind in ("chat", "subagent"):  # To write Claude's cache costs extra, so it pays only if a step follows.
+        body |= {name: value for name, value in provider.opt_ins.get(family.name, {}).items() if name not in body}
+    if request.stream and plan.tools.definitions:
+        body |= {name: value for name, value in provider.for_streamed_calls.items() if name not in body}
+    max_tokens, has_schemas = plan.parameters.get("max_tokens") or provider.max_tokens, family.takes_json_schema
     response_format = request.response_format and (request.response_format if has_schemas else {"type": "json_object"})
     optional = {
         "max_tokens": min(max_tokens, plan.lesson.max_tokens or max_tokens),
@@ -33,17 +42,41 @@ def body_of(plan: Plan) -> JsonObject:
         "tools": list(plan.tools.definitions),
     }
     body.update((name, value) for name, value in optional.items() if value)
-    messages = plan.messages if family.sees_in_results else tuple(_with_images_after_results(plan.messages))
+    messages = _without_refused_details(plan) if UNSIGNED in plan.marks else plan.messages
+    instruction = request.format_instruction()
+    needs_one = family.has_one_system_message and family.maker != provider.name  # Its maker's API sees to that itself.
+    if instruction or needs_one:
+        messages = _with_system_prompt(messages, instruction, needs_one)
+    if not family.sees_in_results:
+        messages = tuple(_with_images_after_results(messages))
     items = [item for message in messages if (item := _message_json(message, plan))]
-    if instruction := request.format_instruction():
-        opening = next((index for index, item in enumerate(items) if item["role"] != "system"), len(items))
-        items.insert(opening, {"role": "system", "content": instruction})
     return merged(body, plan.route.extra_body) | {"messages": items}
 
 
 def maker_of_details(plan: Plan) -> str:
     """Signed or encrypted reasoning returns only to the provider and the family that made it."""
     return f"{plan.family.name} at {plan.route.url.removesuffix('/v1')}"
+
+
+def _without_refused_details(plan: Plan) -> tuple[Message, ...]:
+    """The reply that followed the refusal has the mark. Its signature is good again, and so are all later ones."""
+    memos = [*(message.memo for message in plan.messages), plan.memo]
+    first_good = max(at for at, memo in enumerate(memos) if f"{UNSIGNED} {plan.label}" in memo.marks)
+    refused = (message.with_less_reasoning(message.reasoning) for message in plan.messages[:first_good])
+    return (*refused, *plan.messages[first_good:])
+
+
+def _with_system_prompt(messages: tuple[Message, ...], instruction: str, needs_one: bool) -> tuple[Message, ...]:
+    """Some templates refuse or drop any system message but the first. So our instruction never gets one of its own."""
+    end = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    start = 0 if needs_one else max(end - 1, 0)
+    joined = [*messages[start:end], *([Message("system", instruction)] if instruction else ())]
+    rest = [one._replace(role="user") if needs_one and one.role == "system" else one for one in messages[end:]]
+    if len(joined) > 1:
+        parts = tuple(part for one in joined for part in one.parts or [one.text])
+        text = "\n\n".join(one.text for one in joined)
+        joined = [joined[0]._replace(text=text, parts=parts if any(one.parts for one in joined) else ())]
+    return (*messages[:start], *joined, *rest)
 
 
 def _message_json(message: Message, plan: Plan) -> JsonObject | None:
@@ -66,7 +99,8 @@ def _message_json(message: Message, plan: Plan) -> JsonObject | None:
     if family.has_details and (details := _own_details(message, plan)):
         item["reasoning_details"] = details
     if message.calls:
-        calls = map(_with_json_arguments, message.calls) if provider.needs_json_arguments else message.calls
+        needs_json = provider.needs_json_arguments or WHOLE_CALLS in plan.marks
+        calls = map(with_json_arguments, message.calls) if needs_json else message.calls
         item["tool_calls"] = [Call(_call_id(id, plan), name, arguments).as_json() for id, name, arguments in calls]
     if message.server_tool_calls and provider.hosted_tools:
         item["server_tool_calls"] = message.server_tool_calls
@@ -106,7 +140,7 @@ def _with_images_after_results(messages: Sequence[Message]) -> Iterator[Message]
             yield Message("user", parts=("[The images of the results above:]", *images))
 
 
-def _with_json_arguments(call: Call) -> Call:
+def with_json_arguments(call: Call) -> Call:
     if parse_object(call.arguments):
         return call
     is_empty = "".join(call.arguments.split()) in ("", "{}")
@@ -122,25 +156,61 @@ def _part_json(part: str | Image) -> JsonObject:
     return {"type": "image_url", "image_url": {"url": part.url, **detail}}
 
 
-def thinking_fields(provider: Provider, family: Family, model: str, effort: str | None) -> JsonObject:
-    """The fields that switch thinking on with one of our three efforts, or off if there is none."""
+def think_as_learned(plan: Plan, outcome: Outcome) -> Plan:
+    """Give a model the nearest thinking that it has not refused. That may cost more, so the user is told."""
+    lesson, changes = plan.lesson, []
+    if lesson.always_thinks and not plan.thinking.enabled:
+        changes.append("cannot stop thinking, so it thinks as little as it can")
+        turns = (
+            one._replace(reasoning=one.reasoning or "") if one.role == "assistant" else one for one in plan.messages
+        )
+        plan = with_tools(plan._replace(thinking=Thinking(True, "low"), messages=tuple(turns)), outcome.note)
+    if lesson.efforts is not None and _usual_effort(plan) != effort_of(plan):
+        changes.append(f"refuses the effort {_usual_effort(plan)}, so it gets {effort_of(plan) or 'its own default'}")
+    for name, enabled in sorted(lesson.refused_fields):
+        if enabled == plan.thinking.enabled:
+            changes.append(f"refuses the switch `{name}`, so that is left out")
+    for change in changes:
+        outcome.note(f"{plan.label} {change}")
+        if outcome.attempts or plan.messages[-1].role == "user":  # Once a round is enough.
+            outcome.tell(f"{plan.label} {change}.")
+    return plan
+
+
+def thinking_fields(plan: Plan) -> JsonObject:
+    """The fields that switch thinking on with its effort, or off."""
+    provider, family, enabled = plan.route.provider, plan.family, plan.thinking.effort is not None
     is_relayed = provider.relays is not None and re.match(provider.relays, family.name)
     switches = family if is_relayed else provider
-    if effort is None:
-        return switches.thinking_off or {}
-    scales = (words for pattern, words in provider.efforts.items() if re.search(pattern, model, re.IGNORECASE))
-    words = family.efforts and next(scales, family.efforts)
-    fields = _filled(switches.thinking_on, words[("low", "high", "max").index(effort)] if words else "")
-    keeps_reasoning = provider.has_templates and family.template_fields
-    return merged(fields, {"chat_template_kwargs": family.template_fields}) if keeps_reasoning else fields
+    fields = switches.thinking_on if enabled else switches.thinking_off or {}
+    template = family.template_on if enabled else family.template_off
+    if provider.has_templates and template:
+        fields = merged(fields, {"chat_template_kwargs": template})
+    fields = {name: value for name, value in fields.items() if (name, enabled) not in plan.lesson.refused_fields}
+    return _filled(fields, effort_of(plan))
+
+
+def effort_of(plan: Plan) -> str:
+    """The word that the provider gets, or "" for none. Of two that are equally near, the lower one costs less."""
+    usual, taken = _usual_effort(plan), plan.lesson.efforts
+    if taken is None or not usual:
+        return usual
+    return min(taken, key=lambda word: abs(LEVELS.index(word) - LEVELS.index(usual)), default="")
+
+
+def _usual_effort(plan: Plan) -> str:
+    own = plan.route.provider.efforts
+    scales = (words for pattern, words in own.items() if re.search(pattern, plan.model, re.IGNORECASE))
+    words = plan.family.efforts and next(scales, plan.family.efforts)
+    return words[("low", "high", "max").index(plan.thinking.effort)] if words and plan.thinking.effort else ""
 
 
 def _filled(fields: JsonObject, effort: str) -> JsonObject:
-    """An object that held only the effort says `enabled` if there is none."""
+    """A `reasoning` that held only the effort says `enabled` if there is none."""
     filled: JsonObject = {}
     for name, value in fields.items():
         if isinstance(value, dict):
-            filled[name] = _filled(value, effort) or {"enabled": True}
+            filled[name] = _filled(value, effort) or ({"enabled": True} if name == "reasoning" else {})
         elif value is not EFFORT:
             filled[name] = value
         elif effort:

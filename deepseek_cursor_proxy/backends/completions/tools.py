@@ -7,22 +7,24 @@ from collections.abc import Container, Iterator, Mapping
 from ...chat import Call, Delta, Message, Note, Tool
 from ...clients import custom_tools
 from ...errors import UpstreamError
+from ...models.families import Family
 from ...models.plan import Plan, Toolset
 from ...outcome import Outcome
 from ...system.jsontext import JsonObject, as_text, utf8
-from .schemas import can_be_strict, moonshot_flavoured, valid_parameters
+from .schemas import can_be_strict, gemini_flavoured, moonshot_flavoured, valid_parameters
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_FLAVOURS = {"moonshot": moonshot_flavoured, "gemini": gemini_flavoured}
 
 
 def with_tools(plan: Plan, note: Note) -> Plan:
     request = plan.request
     taken = {tool.name for tool in request.tools}
-    names = {tool.name: legal_name(tool.name, taken) for tool in request.tools}
+    names = {tool.name: legal_name(tool.name, taken, bool(plan.family.schemas)) for tool in request.tools}
     custom = frozenset(names[tool.name] for tool in request.tools if tool.is_custom)
     choice, allowed = _possible_choice(plan, note)
-    functions = {tool.name: _function(tool, names[tool.name], plan.family.schemas) for tool in request.tools}
-    if plan.family.schemas != "openai" and any(tool.strict for tool in request.tools):
+    functions = {tool.name: _function(tool, names[tool.name], plan.family) for tool in request.tools}
+    if not plan.family.takes_json_schema and any(tool.strict for tool in request.tools):
         # DeepSeek refuses `strict` in JSON mode, and on only some of the tools. So one tool decides for all.
         schemas = (function.get("parameters", {}) for function in functions.values())
         if (
@@ -91,24 +93,25 @@ def require_call(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Itera
     return map(checked, deltas) if plan.request.tool_choice in ("required", "named") else deltas
 
 
-def legal_name(name: str, taken: Container[str] = ()) -> str:
+def legal_name(name: str, taken: Container[str] = (), needs_letter: bool = False) -> str:
     """The name depends on no other tool, so it stays the same when a mode switch changes the list."""
-    if _LEGAL_NAME.fullmatch(name):
+    prefix = "t" if needs_letter and not re.match("[a-zA-Z]", name) else ""  # Kimi and Gemini refuse `21st_magic`.
+    if _LEGAL_NAME.fullmatch(name) and not prefix:
         return name
-    legal = f"{re.sub(r'[^a-zA-Z0-9_-]', '_', name)[:55]}_{hashlib.sha256(utf8(name)).hexdigest()[:8]}"
+    legal = f"{re.sub(r'[^a-zA-Z0-9_-]', '_', prefix + name)[:55]}_{hashlib.sha256(utf8(name)).hexdigest()[:8]}"
     while legal in taken:
         legal += "_"
     return legal
 
 
-def _function(tool: Tool, name: str, schemas: str) -> JsonObject:
+def _function(tool: Tool, name: str, family: Family) -> JsonObject:
     function: JsonObject = {"name": name}
     if tool.description is not None:
         function["description"] = tool.description
     if tool.schema is not None:
         schema = valid_parameters(tool.schema)
-        function["parameters"] = moonshot_flavoured(schema) if schemas == "moonshot" else schema
-    return function | {"strict": True} if tool.strict and schemas == "openai" else function
+        function["parameters"] = _FLAVOURS[family.schemas](schema) if family.schemas else schema
+    return function | {"strict": True} if tool.strict and family.takes_json_schema else function
 
 
 def _as_made(turn: Message, names: Mapping[str, str], custom: frozenset[str]) -> Message:

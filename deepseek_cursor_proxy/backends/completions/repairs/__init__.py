@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from ....chat import Delta
 from ....models.plan import Plan
 from ....outcome import Attempt, Outcome
+from ..body import think_as_learned
 from ..tools import only_first_call, require_call
 from . import context, loops, markup, outages, refused
 from .retry import Retry
@@ -18,7 +19,7 @@ During = Callable[[Iterator[Delta], Plan, Outcome], Iterator[Delta]]
 After = Callable[[Attempt, Outcome], Retry | None]
 
 # Before each attempt, a row may change the plan. A chat with images also gets vision.py's row, ahead of these.
-BEFORE: tuple[Before, ...] = (context.keep_cut, loops.drop_repeats)
+BEFORE: tuple[Before, ...] = (think_as_learned, context.keep_cut, loops.drop_repeats)
 
 # While the model answers, a row may change its deltas, or end the attempt by raising an UpstreamError.
 DURING: tuple[During, ...] = (loops.stop_at_loop, markup.recover_leaked_calls, only_first_call, require_call)
@@ -29,6 +30,10 @@ AFTER: tuple[After, ...] = (
     refused.fewer_images,
     refused.space_for_empty,
     refused.current_name,
+    refused.without_signed_reasoning,
+    refused.nearest_thinking,
+    refused.whole_calls,
+    refused.without_max_tokens,
     context.use_ample_room,
     context.cut_oldest,
     context.use_last_room,

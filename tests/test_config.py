@@ -253,6 +253,12 @@ class AnotherHost(ConfigTest):
         self.do("config", "set", "api_key", typed=KEY, PROXY_API_KEY=KEY)
         self.assertEqual(self.launch(PROXY_API_KEY=KEY).chat(key="mine").status, 200)
 
+    def test_the_address_stays_if_the_keys_host_cannot_be_recorded(self):
+        self.set_up(lines=f"api_key: {KEY}\n")
+        files.beside(self.store, "hosts").mkdir()
+        self.assertIn("which host each key is for", self.do("config", "set", "base_url", self.other.url)[1])
+        self.assertEqual(self.settings().base_url, self.deepseek.url)
+
     def test_a_header_moves_when_it_is_entered_again(self):
         self.set_up(lines=f"extra_headers: Api-Key={KEY}\n")
         self.assertIn("does not send", self.do("config", "set", "base_url", self.other.url)[1])

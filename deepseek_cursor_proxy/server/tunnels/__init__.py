@@ -1,6 +1,6 @@
 """Tunnels. Cursor's servers make the call and refuse private addresses, so the proxy needs a public URL.
 
-A new kind of tunnel is one file here, with a TunnelProgram, and its row in PROGRAMS.
+A new kind of tunnel is one file here whose PROGRAM is a TunnelProgram, and its name in TUNNELS in settings/schema.py.
 """
 
 from abc import ABC, abstractmethod

@@ -50,3 +50,6 @@ class Cloudflared(TunnelProgram):
     def public_url(self, api: str, port: int) -> str:
         hostname = ask_locally(api, "/ready") and as_text(ask_locally(api, "/quicktunnel").get("hostname"))
         return f"https://{hostname}" if hostname else ""
+
+
+PROGRAM = Cloudflared()

@@ -170,3 +170,6 @@ class Ngrok(TunnelProgram):
         if code in map(str, _USED_UP):
             return True
         return None if code else False
+
+
+PROGRAM = Ngrok()

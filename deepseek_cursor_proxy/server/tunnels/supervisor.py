@@ -7,19 +7,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
+from importlib import import_module
 from typing import NamedTuple
 
 from ...errors import command
+from ...settings.schema import TUNNELS
 from ...system import processes
 from ...system.jsontext import JsonObject
 from . import Report, Target, TunnelProgram
-from .cloudflared import Cloudflared
-from .ngrok import Ngrok
-from .tailscale import Tailscale
 
 log = logging.getLogger(__name__)
 
-PROGRAMS: dict[str, TunnelProgram] = {"ngrok": Ngrok(), "cloudflared": Cloudflared(), "tailscale": Tailscale()}
+PROGRAMS: dict[str, TunnelProgram] = {name: import_module(f".{name}", __package__).PROGRAM for name in TUNNELS}
 
 # A tunnel program does not get the variables whose names end like this.
 _SECRET_ENDINGS = ("_API_KEY", "_ACCESS_TOKEN", "_BEARER_TOKEN", "_EXTRA_HEADERS")

@@ -72,3 +72,6 @@ class Tailscale(TunnelProgram):
         if line and not report.is_connected and not is_explained:
             return report._replace(problem=line[:MAX_PROBLEM_CHARS])
         return report
+
+
+PROGRAM = Tailscale()

@@ -42,6 +42,6 @@ class Bytecode(unittest.TestCase):
         self.assertIn(__version__, self.output_of(foreign, "--version"))
 
     def test_a_logged_traceback_shows_the_source_and_no_path_of_the_builder(self):
-        failing = "import traceback\ntry: errors.redact('text', None)\nexcept TypeError: traceback.print_exc()"
+        failing = "import traceback\ntry: errors.ProxyError.__str__(None)\nexcept Exception: traceback.print_exc()"
         output = self.output_of("-c", ASK + failing, self.archive)
-        self.assertRegex(output, r'File "deepseek_cursor_proxy/errors.py", line \d+, in redact\s+\w.*secrets')
+        self.assertRegex(output, r'File "deepseek_cursor_proxy/errors.py", line \d+, in __str__\s+return self\.')

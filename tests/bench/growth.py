@@ -9,12 +9,11 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 
 from deepseek_cursor_proxy.backends.completions.backend import ChatBackend
 from deepseek_cursor_proxy.backends.completions.body import body_of
-from deepseek_cursor_proxy.chat import Call, Message
+from deepseek_cursor_proxy.chat import Call, Message, ignore
 from deepseek_cursor_proxy.clients.request import parse_request
 from deepseek_cursor_proxy.reasoning import fingerprints
 from deepseek_cursor_proxy.reasoning.restore import Restorer
@@ -25,7 +24,7 @@ from deepseek_cursor_proxy.system.limits import Limits
 
 from ..support.client import KEY, assistant, chat_body, result, system, tool, user
 from ..support.deepseek import call
-from ..support.stages import CALLER
+from ..support.stages import CALLER, NOTEBOOK
 from .measures import Row, in_turns
 from .workload import REASONING_CHARS, RESULT_CHARS, SYSTEM_CHARS, prose
 
@@ -78,10 +77,10 @@ class Case:
                 yield Record(other, fingerprints.of_reply(position, other))
 
     def run(self):
-        plan = self.backend.choose(parse_request(self.body, self.settings, CALLER))
-        restoration = self.restorer.restore(plan)
+        plan = self.backend.choose(parse_request(self.body, self.settings, CALLER), NOTEBOOK, ignore)
+        restoration = self.restorer.restore(plan, ignore, ignore)
         assert len([turn for turn in restoration.turns if turn.rung and turn.rung.name != "exact"]) >= self.rounds - 1
-        body_of(replace(plan, messages=restoration.messages))
+        body_of(plan._replace(messages=restoration.messages))
 
     def milliseconds(self):
         started = time.process_time()

@@ -4,16 +4,21 @@ import asyncio
 import os
 import threading
 import time
+from collections import defaultdict
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from deepseek_cursor_proxy.chat import Message
-from deepseek_cursor_proxy.reasoning.stored import Record
+from deepseek_cursor_proxy.chat import Message, ignore
+from deepseek_cursor_proxy.reasoning import fingerprints
+from deepseek_cursor_proxy.reasoning.restore import Restorer
+from deepseek_cursor_proxy.reasoning.stored import Record, ReplyStore
+from deepseek_cursor_proxy.settings.schema import Settings
 from deepseek_cursor_proxy.store import Database
 
 from ..support.deepseek import Say
+from ..support.stages import planned
 from .contenders import PEERS, Contender
 from .upstream import Upstream
 from .workload import REASONING_CHARS, Chat, chinese, prose
@@ -21,6 +26,7 @@ from .workload import REASONING_CHARS, Chat, chinese, prose
 SHORT_REPLY = Say("That was the last file.", "Done.")
 REQUESTS = 201  # With a few dozen, a change in the machine's speed can reach one median and miss the other.
 PEER_ROUNDS = 200  # A peer would need hours to reach 2,000.
+PEER_TURNS = 3  # A peer needs seconds where the others need milliseconds, so it needs no more to be told apart.
 STREAM_ROUNDS = 5  # With more, the requests themselves would be most of the memory.
 RESTORERS = ("proxy", "deepseek-bridge")
 
@@ -34,11 +40,11 @@ class Row(NamedTuple):
 
 
 def in_turns(repeats, trials, slow=()):
-    """The median of each trial's results. A slow one joins every tenth turn."""
+    """The median of each trial's results. A slow one joins the first few turns."""
     results = {name: [] for name in trials}
     for repeat in range(repeats):
         for name in sorted(trials, reverse=repeat % 2 == 1):
-            if name not in slow or repeat % 10 == 0:
+            if name not in slow or repeat < PEER_TURNS:
                 results[name].append(trials[name]())
     return {name: median(values) for name, values in results.items()}
 
@@ -59,7 +65,21 @@ class Bench:
         chat = chat or self.chat
         for number in rounds if contender.name in RESTORERS else ():
             self.upstream.will(chat.replies[number])
-            contender.ask(chat.body(number))
+            body = chat.body(number)
+            contender.ask(chat.with_reasoning(body) if contender.name in PEERS else body)  # That halves a peer's time.
+
+    def skip_to(self, proxy, played, rounds):
+        """Write these rounds into the proxy's store. To play them would take time in the square of their number."""
+        plan = planned(self.chat.body(rounds))
+        with closing(Database(proxy.store, 5)) as database:
+            located = Restorer(ReplyStore(database, 0, 0), Settings(), {}).restore(plan, ignore, ignore).located
+            records = []
+            for (index, position), reply in list(zip(located.positions.items(), self.chat.replies, strict=True))[
+                played:
+            ]:
+                turn = plan.messages[index]._replace(reasoning=reply.reasoning)
+                records.append(Record(turn, fingerprints.of_reply(position, turn)))
+            database.write(lambda connection: [record(connection) for record in records])
 
     def time_request(self, contenders, rounds, mode="agent", chat=None):
         chat = chat or self.chat
@@ -75,15 +95,18 @@ class Bench:
                 assert contender.name != "proxy", f"only {count} of {rounds} turns were restored"
                 print(f"{name} restored {count} of {rounds} turns in {mode} mode.")
         trials = {name: lambda one=one: 1000 * one.ask(body) for name, one in contenders.items()}
-        return in_turns(REQUESTS, trials, slow=PEERS)
+        return in_turns(REQUESTS if rounds <= 200 else REQUESTS // 4, trials, slow=PEERS)
 
     def requests(self):
         with self.running(*self.names) as running:
             played = 0
             for rounds in sorted({20, 200, self.longest}):
                 contenders = {one.name: one for one in running if rounds <= PEER_ROUNDS or one.name in self.names[:2]}
-                for contender in contenders.values():
-                    self.play(contender, range(played, rounds))
+                if rounds > PEER_ROUNDS:
+                    self.skip_to(contenders["proxy"], played, rounds)
+                else:
+                    for contender in contenders.values():
+                        self.play(contender, range(played, rounds))
                 played = rounds
                 yield Row(f"Whole request, {rounds:,} rounds", "ms", self.time_request(contenders, rounds), 2.5)
                 if rounds == 200:
@@ -142,7 +165,7 @@ class Bench:
         with self.running(*self.names) as running:
             self._check_that_nothing_is_held_back(running[1])
             trials = {one.name: partial(cpu_per_chunk, one) for one in running}
-            yield Row("CPU a chunk", "µs", in_turns(11, trials, slow=PEERS), 1.25)
+            yield Row("CPU a chunk", "µs", in_turns(7, trials, slow=PEERS), 1.25)
 
     def _check_that_nothing_is_held_back(self, proxy):
         """The upstream sends each chunk only when the one before it has reached the client."""
@@ -162,24 +185,24 @@ class Bench:
         assert all(waits[:-1]), "a chunk was held back"
 
     def streams(self):
-        body, failures = self.chat.body(STREAM_ROUNDS), dict.fromkeys(self.names, 0)
-        seconds = {name: [] for name in self.names}
+        body, few, many = self.chat.body(STREAM_ROUNDS), defaultdict(list), defaultdict(list)
 
         with self.running(*self.names) as running:
             for contender in running:
                 self.play(contender, range(STREAM_ROUNDS))
             self.upstream.will(Say(prose("thought", 800), prose("answer", 200)), partial(asyncio.sleep, 0.025))
-            for _ in range(10):
-                for contender in running:
-                    seconds[contender.name] += self.upstream.crowd(contender.port, body, 20)
-            for _ in range(5):
-                for contender in running:
-                    failures[contender.name] += self.upstream.crowd(contender.port, body, 200).count(None)
+            for size, repeats, seconds in ((20, 10, few), (200, 5, many)):
+                for repeat in range(repeats):
+                    for contender in running if repeat == 0 else running[:2]:  # The peers meet each crowd once.
+                        seconds[contender.name] += self.upstream.crowd(contender.port, body, size)
             peaks = {one.name: one.usage.megabytes(peak=True) for one in running}
         # A contender that lost a stream has no p99 to compare.
-        p99 = {name: 1000 * sorted(times)[197] for name, times in seconds.items() if None not in times}
-        yield Row("20 streams at once, p99 of 200", "ms", p99, 1.25)
-        yield Row("200 streams at once, failed of 1,000", "", failures, 0, None)
+        p99 = {
+            name: 1000 * sorted(times)[len(times) * 99 // 100 - 1] for name, times in few.items() if None not in times
+        }
+        failures = {name: 100 * times.count(None) / len(times) for name, times in many.items()}
+        yield Row("20 streams at once, p99", "ms", p99, 1.25)
+        yield Row("200 streams at once, failed", "%", failures, 0, None)
         yield Row("200 streams at once, peak memory", "MB", peaks, 80, None)
 
     def start(self):

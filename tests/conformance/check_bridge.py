@@ -2,11 +2,9 @@
 
 import os
 import re
-import socket
 import sqlite3
 import subprocess
 import sys
-import unittest
 from contextlib import closing
 from unittest import mock
 
@@ -22,16 +20,13 @@ from ..support.cursor_contract import MANUAL, PLAIN, REPLY, CursorContract, Sent
 from ..support.deepseek import Silence
 from ..support.loopback import eventually
 from .cursor_service import CursorService
-from .validator import ConformanceTest
-
-IS_ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
+from .validator import ConformanceTest, needs_isolation
 
 
-@unittest.skipUnless(IS_ISOLATED or os.environ.get("CI"), "the real bridge runs only where `unshare --net` works")
+@needs_isolation
 class RealBridge(CursorContract, ConformanceTest):
     @classmethod
     def setUpClass(cls):
-        assert IS_ISOLATED, "loopback must be the only network"
         cls.service = CursorService()
         cls.addClassCleanup(cls.service.close)
         super().setUpClass()

@@ -98,12 +98,12 @@ class Clients(ConformanceTest):
         self.deepseek.otherwise = task.model
 
     def proxy_url(self):
-        return f"http://127.0.0.1:{self.launch().port}/v1"
+        return f"http://127.0.0.1:{self.launch(PROXY_MODEL_ALIASES=f'my-model={task.MODEL}').port}/v1"
 
     def prompts_of(self, client, url, stream, **options):
         self.deepseek.requests.clear()
         answers = client(url, stream, **options)
-        self.assertEqual([answer.rpartition("</think>\n\n")[2] for answer in answers], task.ANSWERS)
+        self.assertEqual(answers, task.ANSWERS)
         self.assertEqual(self.deepseek.reasonings, [step.reasoning for step in task.STEPS[:-1]])
         return [prompt_of(request) for request in self.deepseek.requests]
 
@@ -159,7 +159,7 @@ class Clients(ConformanceTest):
                     call("weather", '{"city":"Oslo","days":1}'),
                 )
                 self.deepseek.will(Say("R1", calls=[broken]), Say("R2", calls=[mended]), Say("R3", "A"), Say("R4", "B"))
-                self.assertEqual([answer[-1] for answer in vercel(url, stream)], ["A", "B"])
+                self.assertEqual(vercel(url, stream), ["A", "B"])
                 self.assertEqual(self.deepseek.reasonings, ["R1", "R2", "R3"])
                 self.assertNotEqual(self.deepseek.messages[2]["tool_calls"], [broken])  # The SDK has rewritten them.
 

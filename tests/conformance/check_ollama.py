@@ -132,7 +132,8 @@ class RealOllama(ConformanceTest):
         )
         self.deepseek.will(lambda handler, request: generate(handler, request, f"{reasoning}</think>\n\n{markup}"))
         self.config.parent.mkdir()
-        self.config.write_text(f"home.provider: ollama\nhome.base_url: {self.ollama.url}\ndisplay_reasoning: cursor\n")
+        settings = ("home.provider: ollama", f"home.base_url: {self.ollama.url}", f"api_key: {KEY}")
+        self.config.write_text("\n".join((*settings, "model_aliases: my-model=deepseek-v4-pro\n")))
         url = f"http://127.0.0.1:{self.launch().port}/v1"
 
         @agents.function_tool

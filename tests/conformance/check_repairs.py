@@ -89,18 +89,20 @@ class Prompts(ConformanceTest):
                 chat += [answer.turn, *(map(result, answer.calls) if answer.calls else [user("Go on.")])]
             for earlier, later in pairwise(prompts):
                 self.assertEqual(later[: len(earlier)], earlier)
-            for reasoning in ("One.", "Two.", "Three.Again.", "Round and round. "):
+            for reasoning in ("One.", "Two.", "Again.", "Round and round. "):
                 self.assertIn(f"<think>{reasoning}</think>", prompts[-1])
             self.assertEqual(prompts[-1].count(leak), 2)
 
-    def test_the_request_to_go_on_extends_the_prompt_that_stalled(self):
+    def test_an_answer_that_ends_in_a_colon_reaches_the_user_and_the_next_prompt_extends_its_own(self):
+        question = "I will delete data/. Please confirm (yes/no):"
         for model in MODELS:
             first = self.say(Say("One.", calls=[call()]), user(), model=model)
-            self.deepseek.will(Say("Two.", "Next I will read it:"), Say("Three.", calls=[call()]))
-            self.assertEqual(len(self.chat(user(), first.turn, result(first.calls[0]), model=model).calls), 1)
-            stalled, again = map(prompt_of, self.deepseek.requests[-2:])
-            self.assertEqual(again[: len(stalled)], stalled)
-            self.assertIn("Two.</think>Next I will read it:", again)
+            chat, before = [user(), first.turn, result(first.calls[0])], len(self.deepseek.requests)
+            answer = self.say(Say("Two.", question), *chat, model=model)
+            self.assertEqual((answer.text, answer.calls, len(self.deepseek.requests)), (question, [], before + 1))
+            asked = prompt_of(self.deepseek.requests[-1])
+            later = prompt_of(self.sent(*chat, answer.turn, user("no"), model=model))
+            self.assertTrue(later.startswith(f"{asked}Two.</think>{question}"), later)
 
     def test_pro_reads_a_screenshot_that_is_described_once_and_each_prompt_extends_the_last(self):
         def model(handler, request):

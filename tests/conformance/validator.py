@@ -1,9 +1,12 @@
 """The fake DeepSeek, with DeepSeek's own validator, prompt renderer and stream encoder inside."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 import tempfile
+import unittest
 import uuid
 from pathlib import Path
 
@@ -18,6 +21,14 @@ OPTIONS = (
     .with_model_alias("deepseek-v4-pro", recipe.ModelVersion.DeepseekV4Pro)
 )
 ENCODINGS = {"deepseek-flash": recipe.DeepseekV41Encoding(), "deepseek-v4-pro": recipe.DeepseekV4Encoding()}
+
+
+def needs_isolation(checks):
+    """Skips a class of checks unless loopback is the only network. In CI they fail instead."""
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        return checks
+    assert not os.environ.get("CI"), "loopback must be the only network"
+    return unittest.skip("this runs only where `unshare --net` works")(checks)
 
 
 def convert(request):

@@ -5,6 +5,7 @@ import json
 import unittest
 from typing import NamedTuple
 
+from deepseek_cursor_proxy.backends.completions.body import body_of
 from deepseek_cursor_proxy.errors import BadRequest
 from deepseek_cursor_proxy.models.families import FAMILIES, family_of
 from deepseek_cursor_proxy.models.providers import PROVIDERS
@@ -41,6 +42,14 @@ def openrouter(word):
     return {"reasoning": {"effort": word}}
 
 
+def template(**fields):
+    return {"chat_template_kwargs": fields}
+
+
+CLAUDE, GEMINI, GPT = (
+    f"openrouter/{name}" for name in ("anthropic/claude-opus-5.5", "google/gemini-3.8-flash", "openai/gpt-6.2-sol")
+)
+CACHED, KEEPS = {"cache_control": {"type": "ephemeral"}}, {"preserve_thinking": True, "clear_thinking": False}
 OFF, SPLIT, NOT_ENABLED = switch("disabled"), {"reasoning_split": True}, {"reasoning": {"enabled": False}}
 GLM, QWEN = switch("enabled", clear_thinking=False), {"enable_thinking": True, "preserve_thinking": True}
 WITHOUT_THINKING, ASKED, OBEYS = ("named", 2, False), ("auto", 1, True), ("named", 2, True)
@@ -50,19 +59,23 @@ ROWS = (
     Row("kimi/kimi-k2.6", switch("enabled", keep="all"), OFF, WITHOUT_THINKING, True),
     Row("kimi/kimi-k2.7-code", switch("enabled"), switch("enabled"), ASKED, True),
     Row("glm/glm-5.3", GLM | effort("max"), GLM | effort("low"), ASKED, False),
+    Row("glm/glm-5.2", GLM | effort("max"), OFF, ASKED, False),
     Row("glm/glm-4.7", GLM, OFF, ASKED, False),
     Row("mimo/mimo-v2.6-pro", switch("enabled"), OFF, ASKED, True),
     Row("minimax/MiniMax-M3", switch("adaptive") | SPLIT, OFF, ASKED, True),
+    Row("minimax/MiniMax-M4", SPLIT | effort("max"), SPLIT | effort("low"), ASKED, True),
     Row("minimax/MiniMax-M2.7", SPLIT, SPLIT, ASKED, False),
     Row("dashscope/qwen4-max", QWEN | effort("xhigh"), {"enable_thinking": False}, WITHOUT_THINKING, True),
     Row("dashscope/qwen3.8-max", QWEN | effort("xhigh"), {"enable_thinking": False}, WITHOUT_THINKING, True),
     Row("dashscope/qwen3.7-max", QWEN, {"enable_thinking": False}, WITHOUT_THINKING, False),
-    Row("openrouter/anthropic/claude-opus-5.5", openrouter("xhigh"), NOT_ENABLED, OBEYS, True),
-    Row("openrouter/google/gemini-3.8-flash", openrouter("high"), openrouter("low"), OBEYS, True),
-    Row("openrouter/openai/gpt-6.2-sol", openrouter("xhigh"), NOT_ENABLED, OBEYS, True),
-    Row("sglang/house-model", switch("enabled") | effort("max"), OFF, WITHOUT_THINKING, False),
+    Row(CLAUDE, openrouter("max") | CACHED, openrouter("low") | CACHED, ASKED, True),
+    Row("openrouter/anthropic/claude-opus-5", openrouter("max") | CACHED, NOT_ENABLED | CACHED, OBEYS, True),
+    Row(GEMINI, openrouter("high"), openrouter("low"), OBEYS, True),
+    Row(GPT, openrouter("max"), openrouter("low"), OBEYS, True),
+    Row("openrouter/openai/gpt-6-luna", openrouter("max"), NOT_ENABLED, OBEYS, True),
+    Row("openrouter/openai/gpt-5.5", openrouter("xhigh"), NOT_ENABLED, OBEYS, True),
+    Row("sglang/house-model", switch("enabled") | effort("max") | template(**KEEPS), OFF, WITHOUT_THINKING, False),
 )
-CLAUDE, GEMINI, GPT = (row.model for row in ROWS[12:15])
 SIGNED = ("Claude", "Gemini", "GPT")
 
 
@@ -87,7 +100,8 @@ def switches(model):
 
 class Cells(unittest.TestCase):
     def test_there_is_one_example_for_each_row(self):
-        self.assertEqual(tuple(family_of(row.model.partition("/")[2]) for row in ROWS), FAMILIES)
+        patterns = [family_of(row.model.partition("/")[2]).pattern for row in ROWS]
+        self.assertEqual(patterns, [family.pattern for family in FAMILIES])
 
     def test_each_row_switches_thinking_and_forces_a_tool_as_it_can(self):
         choice = {"type": "function", "function": {"name": "edit"}}
@@ -101,44 +115,79 @@ class Cells(unittest.TestCase):
 
     def test_other_spellings_find_their_row(self):
         for name, example in (
-            ("k3-256k", 1),
-            ("moonshotai/Kimi-K3.1-Pro", 1),
-            ("accounts/fireworks/models/kimi-k2p6", 2),
-            ("kimi-for-coding", 3),
-            ("z-ai/glm-5.4", 4),
-            ("glm-5.2", 5),
-            ("MiniMax-M3.1-Flash", 8),
-            ("deepseek-r1-distill-qwen-32b", 0),
-            ("openai/o5", 14),
-            *((name, -1) for name in ("openai/gpt-oss-120b", "gpt-4o", "claude-sonnet-5.5", "ep-2026", "llama4")),
+            ("k3-256k", "kimi-k3"),
+            ("kimi-for-coding", "kimi-k3"),
+            ("moonshotai/Kimi-K3.1-Pro", "kimi-k3"),
+            ("~moonshotai/kimi-pro-latest", "kimi-k3"),
+            ("accounts/fireworks/models/kimi-k2p6", "kimi-k2.6"),
+            ("kimi-for-coding-highspeed", "kimi-k2.7-code"),
+            ("z-ai/glm-5.4", "glm-5.3"),
+            ("~z-ai/glm-flash-latest", "glm-5.3"),
+            ("glm-5.1", "glm-4.7"),
+            ("MiniMax-M3.1-Flash", "MiniMax-M4"),
+            ("deepseek-r1-distill-qwen-32b", "deepseek-flash"),
+            ("anthropic/claude-fable-5.1", "anthropic/claude-opus-5.5"),
+            ("~anthropic/claude-sonnet-latest", "anthropic/claude-opus-5.5"),
+            ("anthropic/claude-haiku-5.5", "anthropic/claude-opus-5"),
+            ("openai/gpt-6-astra", "openai/gpt-6.2-sol"),
+            ("openai/gpt-6-sol", "openai/gpt-6-luna"),
+            ("openai/o5", "openai/gpt-5.5"),
+            *((name, "mine") for name in ("openai/gpt-oss-120b", "gpt-4o", "claude-sonnet-5.5", "ep-2026", "llama4")),
         ):
-            self.assertIs(family_of(name), FAMILIES[example], name)
+            self.assertEqual(family_of(name).pattern, family_of(example).pattern, name)
 
     def test_the_models_that_see_are_told_from_their_blind_relatives(self):
         seeing = (
-            "deepseek-flash",
-            "glm-5.4",
-            "glm-5.3-flash",
-            "glm-4.6v",
-            "MiniMax-M4",
-            "qwen3.8-flash",
-            "qwen3-vl-plus",
+            *("deepseek-flash", "glm-5.4", "glm-5.3-flash", "glm-4.6v", "~z-ai/glm-latest", "MiniMax-M4"),
+            *("qwen3.5:27b", "qwen3.6-plus", "qwen3.7-max-2026-06-08", "qwen3.8-flash", "qwen4-max", "qwen3-vl-plus"),
         )
-        for name in (*seeing, "glm-5.2", "mimo-v2.5-pro", "qwen3.7-max", "deepseek-v4-flash"):
+        blind = ("glm-5.2", "mimo-v2.5-pro", "deepseek-v4-flash", "qwen3.7-max", "qwen3.8-2.4t-a95b", "qwen-7b")
+        for name in (*seeing, *blind):
             self.assertEqual(family_of(name).can_see(name), name in seeing, name)
 
+    def test_each_version_has_its_own_sizes_and_one_that_is_not_listed_has_none(self):
+        for name, sizes in {
+            "deepseek-flash": (1_048_576, 393_216),
+            "kimi-for-coding-highspeed": (262_144, 32_768),
+            "kimi-for-coding": (1_048_576, 32_768),
+            "k3-256k": (262_144, 262_144),
+            "k3.1-pro": (1_048_576, 1_048_576),
+            "glm-5.2": (1_000_000, 131_072),
+            "glm-5.1": (202_752, 131_072),
+            "mimo-v2.6-pro": (1_048_576, 131_072),
+            "MiniMax-M2.7": (204_800, 131_072),
+            "MiniMax-M3.1-Flash": (1_000_000, 524_288),
+            "MiniMax-M4": (1_000_000, 262_144),
+            "qwen3.7-plus": (1_000_000, 65_536),
+            "qwen3.7-max": (1_000_000, 131_072),
+            "qwen/qwen3.6-27b": (262_144, 0),
+            "anthropic/claude-haiku-4.5": (200_000, 64_000),
+            "anthropic/claude-opus-5.5": (1_000_000, 128_000),
+            "google/gemini-3.8-flash": (1_048_576, 65_536),
+            "openai/gpt-6.2-sol": (1_050_000, 128_000),
+            "openai/gpt-5.4-mini": (400_000, 128_000),
+            **dict.fromkeys(("deepseek/deepseek-v3.2", "glm-4.6v", "openai/gpt-4o", "local-model"), (0, 0)),
+        }.items():
+            self.assertEqual((family_of(name).window, family_of(name).max_output), sizes, name)
+
     def test_a_familys_rules_apply_at_any_provider(self):
-        template = {"thinking": True, "enable_thinking": True}
+        on, off = ({"thinking": value, "enable_thinking": value} for value in (True, False))
         for model, expected in (
             ("openrouter/moonshotai/kimi-k2.6", {"reasoning": {"enabled": True}}),
             ("openrouter/moonshotai/kimi-k3:nothink", openrouter("low")),
+            ("openrouter/google/gemini-4-neon:max", openrouter("xhigh")),
             ("opencode/kimi-k2.6", switch("enabled", keep="all")),
-            ("opencode/glm-4.7", GLM),
-            ("vllm/GLM-4.7", {"chat_template_kwargs": template | {"clear_thinking": False}}),
-            ("llamacpp/Qwen3.6", {"chat_template_kwargs": template | {"preserve_thinking": True}}),
+            ("opencode/glm-5.3", effort("high")),
+            ("opencode/mimo-v2.6-pro", {}),
+            ("vllm/GLM-4.7", template(**on, clear_thinking=False)),
+            ("vllm/Kimi-K2.6", template(**on, preserve_thinking=True)),
+            ("llamacpp/Kimi-K3:low", effort("low") | template(**on, thinking_effort="low")),
+            ("llamacpp/MiniMax-M3:nothink", effort("none") | template(**off, thinking_mode="disabled")),
             ("ollama/qwen3.8:27b:max", effort("max")),
+            ("glm/glm-5.2:low", GLM | effort("high")),
             ("dashscope/qwen3.8-max:high", QWEN | effort("medium")),
             ("dashscope/deepseek-v4-pro", {"enable_thinking": True} | effort("high")),
+            ("dashscope/glm-5.3", {"enable_thinking": True, "clear_thinking": False} | effort("high")),
         ):
             self.assertEqual(switches(model), expected, model)
         self.assertNotIn("temperature", body_for("openrouter/moonshotai/kimi-k3", temperature=0))
@@ -175,6 +224,48 @@ class Cells(unittest.TestCase):
         for model, expected in ((GPT, (wanted, True)), ("glm/glm-5.3", ({"type": "json_object"}, None))):
             body = body_for(model, response_format=wanted, tools=[tool(strict=True), tool("edit")])
             self.assertEqual((body["response_format"], body["tools"][0]["function"].get("strict")), expected)
+
+    def test_kimi_and_gemini_get_the_schemas_and_the_names_that_they_take(self):
+        schema = {"type": "object", "properties": {"a": {"type": "array"}, "b": {"enum": ["x"]}}}
+        for model, changed, name in (
+            ("kimi/kimi-k3", {"b": {"type": "string", "enum": ["x"]}}, "t21st_magic_[0-9a-f]{8}"),
+            (GEMINI, {"a": {"type": "array", "items": {"type": "string"}}}, "t21st_magic_[0-9a-f]{8}"),
+            (GPT, {}, "21st_magic"),
+        ):
+            odd, plain = (
+                one["function"] for one in body_for(model, tools=[tool("21st_magic", schema), tool()])["tools"]
+            )
+            self.assertEqual((odd["parameters"]["properties"], plain["name"]), (schema["properties"] | changed, "read"))
+            self.assertRegex(odd["name"], f"^{name}$")
+
+    def test_a_template_that_takes_one_system_message_gets_all_their_words(self):
+        chat = [system("A"), system("B"), user(), system("C"), user()]
+        for model in ("vllm/Qwen3.6", "openrouter/minimax/minimax-m3"):
+            self.assertEqual(body_for(model, messages=chat)["messages"], [system("A\n\nB"), user(), user("C"), user()])
+            self.assertEqual(body_for(model, messages=[user()])["messages"], [user()])
+        for model in ("dashscope/qwen3.8-max", "vllm/GLM-4.7"):
+            self.assertEqual(body_for(model, messages=chat)["messages"], chat)
+
+    def test_claude_is_cached_at_openrouter_alone_and_extra_body_can_keep_it_longer(self):
+        marked = [{"type": "text", "text": "Hi.", **CACHED}]
+        body = body_for(CLAUDE, messages=[system(marked), user(marked), user(marked)])
+        self.assertEqual((body["cache_control"], json.dumps(body).count("cache_control")), (CACHED["cache_control"], 1))
+        longer = {"type": "ephemeral", "ttl": "1h"}
+        added = {"openrouter": SETTINGS.added["openrouter"]._replace(extra_body={"cache_control": longer})}
+        self.assertEqual(built({"model": CLAUDE}, Settings(added=added))["cache_control"], longer)
+        self.assertNotIn("cache_control", body_for(CLAUDE.replace("openrouter", "together")))
+        plan = planned({"model": CLAUDE}, SETTINGS)
+        self.assertNotIn("cache_control", body_of(plan._replace(request=plan.request._replace(kind="summary"))))
+
+    def test_zai_is_asked_to_stream_calls_whenever_there_can_be_any(self):
+        for model, fields, expected in (
+            ("glm/glm-5.3", {"stream": True, "tools": [tool()]}, True),
+            ("glm/glm-5.3", {"stream": True, "tools": [tool()], "tool_stream": False}, False),
+            ("glm/glm-5.3", {"stream": True}, None),
+            ("glm/glm-5.3", {"tools": [tool()]}, None),
+            ("opencode/glm-5.3", {"stream": True, "tools": [tool()]}, None),
+        ):
+            self.assertIs(body_for(model, **fields).get("tool_stream"), expected)
 
     def test_an_empty_text_is_left_out_only_where_it_is_refused(self):
         item = call()
@@ -336,11 +427,9 @@ class Chats(ProxyTest):
         self.assertEqual(self.sent(*chat, model="deepseek-flash")["messages"][2]["content"], [image()])
 
     def test_minimaxs_error_under_a_200_is_an_error_with_advice(self):
-        for code, status in ((1008, 402), (1004, 401), (2013, 400), (1002, 429), (1013, 502)):
-            body = {"base_resp": {"status_code": code, "status_msg": "No."}}
-            self.deepseek.otherwise = lambda handler, request, body=body: handler.reply(200, body)
-            self.start({"retry_budget": 0})
-            self.assertRefused(self.chat(model="minimax/MiniMax-M3"), status, "No.")
+        body = {"base_resp": {"status_code": 2056, "status_msg": "Token Plan usage limit reached"}}
+        self.deepseek.will(lambda handler, _: handler.reply(200, body))
+        self.assertRefused(self.chat(model="minimax/MiniMax-M3"), 429, "no retry helps")
         self.deepseek.will(
             lambda handler, _: handler.reply(200, Say("", "Fine.").whole() | {"base_resp": {"status_code": 0}})
         )

@@ -7,6 +7,8 @@ from deepseek_cursor_proxy.backends.completions.schemas import valid_parameters
 from .support.client import assistant, chat_body, result, system, tool, user
 from .support.deepseek import Say, call
 from .support.harness import ProxyTest
+from .support.pictures import image
+from .support.stages import built
 
 
 class ModelsAndThinking(ProxyTest):
@@ -21,6 +23,7 @@ class ModelsAndThinking(ProxyTest):
 
     def test_a_forced_tool_wins_over_the_name_the_body_and_the_settings(self):
         self.start(thinking="disabled", reasoning_effort="max")
+        self.deepseek.otherwise = Say(calls=[call()])
         for fields, expected in (
             ({}, "off"),
             ({"thinking": {"type": "adaptive", "budget_tokens": 9}}, "max"),
@@ -39,7 +42,6 @@ class ModelsAndThinking(ProxyTest):
             ("deepseek-v4-pro:max", "deepseek-v4-pro", "max"),
             ("DeepSeek-V4-Pro-thinking-low[1m]", "deepseek-v4-pro", "low"),
             ("deepseek-v4-pro:max-thinking", "deepseek-v4-pro", "max"),
-            ("gpt-4o:low", "deepseek-flash", "low"),
         ):
             answer = self.chat(model=asked)
             self.assertEqual({event["model"] for event in answer.events}, {asked})
@@ -54,6 +56,7 @@ class ModelsAndThinking(ProxyTest):
 
     def test_a_forced_choice_keeps_its_meaning(self):
         named = {"type": "function", "function": {"name": "read"}}
+        self.deepseek.otherwise = Say(None, calls=[call()])
         for choice, expected in (
             ("required", "required"),
             ({"type": "any"}, "required"),
@@ -230,7 +233,13 @@ class Others(ProxyTest):
 
     def test_json_mode_is_announced_in_a_chat_of_system_messages_alone(self):
         sent = self.sent(system(), response_format={"type": "json_object"})
-        self.assertEqual(sent["messages"], [system(), system("Reply with one JSON object.")])
+        self.assertEqual(sent["messages"], [system("You are a coding agent.\n\nReply with one JSON object.")])
+
+    def test_the_instruction_for_json_leaves_other_system_messages_and_images_as_they_are(self):
+        words = [{"type": "text", "text": text} for text in ("B", "Reply with one JSON object.")]
+        chat = [system("A"), system([words[0], image()]), user(), system("C")]
+        body = built({"messages": chat, "response_format": {"type": "json_object"}})
+        self.assertEqual(body["messages"], [chat[0], system([words[0], image(), words[1]]), *chat[2:]])
 
     def test_a_body_that_exhausts_the_stack_is_a_400(self):
         with mock.patch("deepseek_cursor_proxy.clients.dialects.read_tools", side_effect=RecursionError):
@@ -243,7 +252,7 @@ class Others(ProxyTest):
         wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"required": ["age"]}}}
         sent = self.sent(system(), user(), response_format=wanted)
         self.assertEqual(sent["response_format"], {"type": "json_object"})
-        self.assertRegex(sent["messages"][1]["content"], r'(?s)JSON.*{"required":\["age"\]}')
+        self.assertRegex(sent["messages"][0]["content"], r'(?s)^You are a coding agent.*JSON.*{"required":\["age"\]}')
         self.assertIn("JSON", self.sent(user(), response_format={"type": "json_object"})["messages"][0]["content"])
         self.assertEqual(
             self.sent(user("As json"), response_format={"type": "json_object"})["messages"], [user("As json")]

@@ -5,10 +5,10 @@ import unittest
 
 from deepseek_cursor_proxy.backends.completions.enquiries import listed_models
 from deepseek_cursor_proxy.backends.completions.refusals import refusal
-from deepseek_cursor_proxy.errors import SettingsError
+from deepseek_cursor_proxy.errors import ProxyError, SettingsError
 from deepseek_cursor_proxy.models.names import offered
 from deepseek_cursor_proxy.models.providers import PROVIDERS
-from deepseek_cursor_proxy.settings.routes import routes_of
+from deepseek_cursor_proxy.settings.routes import offer_of, routes_of
 from deepseek_cursor_proxy.settings.schema import Settings
 
 from .support import stages
@@ -58,7 +58,7 @@ def provider_for(settings):
 
 
 def model_names(settings):
-    return offered(routes_of(settings), settings)
+    return offered(offer_of(settings))
 
 
 def at(provider, **settings):
@@ -83,6 +83,13 @@ class Table(unittest.TestCase):
         for name, (address, _, _) in EXPECTED.items():
             if address:
                 self.assertEqual(provider_for(Settings(base_url=address)).name, name)
+
+    def test_each_of_its_other_addresses_is_known_and_a_plan_is_told_from_the_paid_api(self):
+        for provider in PROVIDERS:
+            for whose, address in provider.addresses.items():
+                route = routes_of(Settings(base_url=address))[""]
+                is_plan = "plan" in whose or whose == "OpenCode Go"
+                self.assertEqual((route.provider.name, route.is_subscription), (provider.name, is_plan), address)
 
     def test_an_unknown_or_a_look_alike_address_gets_deepseeks_form(self):
         for address in ("http://127.0.0.1:8000/v1", "https://notopenrouter.ai", "https://openrouter.ai.example.com"):
@@ -114,15 +121,11 @@ class Table(unittest.TestCase):
         for name in ("deepseek-v4-pro:cloud", "DeepSeek-V4-Flash", "ep-20260101-abc", "gpt-oss:20b", "deepseek-chat"):
             self.assertEqual([built("ollama", model=name + suffix)["model"] for suffix in ("", ":max")], [name] * 2)
 
-    def test_cursors_own_names_are_served_by_the_providers_default(self):
-        self.assertEqual(built("openrouter", model="gpt-4o")["model"], "deepseek/deepseek-v4-pro")
-        self.assertEqual(built("openrouter", {"model": "mine:low"}, model="claude-x")["model"], "mine")
-
-    def test_a_hosted_provider_gets_only_names_that_can_be_its_own(self):
-        names = ("auto", "moonshotai/kimi-k3", "ep-2026", "DeepSeek-V4")
-        self.assertEqual(
-            [built("volcengine", {"model": "mine"}, model=name)["model"] for name in names], ["mine", *names[1:]]
-        )
+    def test_a_gateway_gets_any_name_but_cursors_own(self):
+        names = ["glm-5.3", "moonshotai/kimi-k3", "ep-2026", "DeepSeek-V4"]
+        self.assertEqual([built("volcengine", {"model": "mine"}, model=name)["model"] for name in names], names)
+        with self.assertRaisesRegex(ProxyError, "no model named gpt-4o"):
+            built("openrouter", model="gpt-4o")
 
     def test_a_misspelt_suffix_in_the_model_setting_is_refused_at_start(self):
         with self.assertRaisesRegex(SettingsError, "`model` ends in an unknown suffix"):
@@ -133,8 +136,8 @@ class Table(unittest.TestCase):
 
     def test_a_list_of_models_may_be_a_bare_array(self):
         for body in (b'[{"id": "a"}]', b'{"data": [{"id": "a"}]}'):
-            self.assertEqual(listed_models(body), ["a"])
-        self.assertEqual(listed_models(b"<html>"), [])
+            self.assertEqual(list(listed_models(body)), ["a"])
+        self.assertEqual(list(listed_models(b"<html>")), [])
 
     def test_the_names_to_enter_are_the_providers_own(self):
         self.assertEqual(model_names(at("nvidia")), ["deepseek-ai/deepseek-v4.1-flash"])
@@ -197,13 +200,14 @@ class ThroughTheProxy(ProxyTest):
         turn = self.say(Say("R1", calls=[item]), user()).turn
         self.assertEqual(self.sent(user(), turn, result(item))["messages"][1], assistant("", item, reasoning="R1"))
 
-    def test_opencode_gets_one_session_id_for_each_chat(self):
-        self.start(provider="opencode")
-        self.chat(system(), user("<user_info>Monday"), user("A"))
-        self.chat(system("Plan."), user("<user_info>Tuesday"), user("A"), assistant("Done."), user("More"))
-        self.chat(system(), user("<user_info>Monday"), user("B"))
-        first, later, other = (headers["x-opencode-session"] for headers in self.deepseek.headers)
-        self.assertEqual((first == later, first == other), (True, False))
+    def test_a_provider_with_sessions_gets_one_id_for_each_chat(self):
+        for provider, header in (("opencode", "x-opencode-session"), ("openrouter", "x-session-id")):
+            self.start(provider=provider)
+            self.chat(system(), user("<user_info>Monday"), user("A"))
+            self.chat(system("Plan."), user("<user_info>Tuesday"), user("A"), assistant("Done."), user("More"))
+            self.chat(system(), user("<user_info>Monday"), user("B"))
+            first, later, other = (headers[header] for headers in self.deepseek.headers[-3:])
+            self.assertEqual((first == later, first == other), (True, False))
 
     def test_extra_headers_are_sent_and_never_shown(self):
         self.start(extra_headers={"X-Org": "secret-org", "authorization": "Basic c2VjcmV0"}, verbose=True)

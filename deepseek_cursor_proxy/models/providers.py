@@ -96,7 +96,7 @@ PROVIDERS = (
         r"openrouter\.ai",
         {"reasoning": {"effort": EFFORT}},
         {"reasoning": {"enabled": False}},
-        efforts={r"deepseek-v4-(pro|flash)(:|$)": ("low", "high", "xhigh")},
+        efforts={r"deepseek-v4-(pro|flash)(:|$)|gemini-4-(hydrogen|neon)": ("low", "high", "xhigh")},
         reasoning_field="reasoning",
         session_header="x-session-id",  # It keeps a chat at one host, and so at one context cache.
         opt_ins={"Claude": {"cache_control": {"type": "ephemeral"}}},

@@ -61,7 +61,7 @@ _CAUSES = {
     ),
     "down": _Cause(502, True, "The fault is at {title}. Send the message again in a few minutes."),
 }
-_COMMON_CODES = {_FULL_CONTEXT_CODE: "context", "content_filter": "filter", "model_not_found": "model"}  # OpenAI's.
+_COMMON_CODES = {_FULL_CONTEXT_CODE: "context", "content_filter": "filter"}  # OpenAI's.
 
 # Each row has a pattern for "STATUS message" and a cause, and may have advice of its own. The first that fits is used.
 _WORDINGS = (

@@ -27,7 +27,7 @@ PROVIDERS = {
     "qwen-token-plan": "dashscope",
     "openrouter": "openrouter",
 }
-# OpenRouter has hundreds of models, from many hosts. These are the current ones of the families that only it serves.
+# OpenRouter has hundreds of models, from many hosts. These are the current Claude, GPT, Gemini and DeepSeek.
 AT_OPENROUTER = r"(anthropic/claude-\w+-[5-9]|openai/gpt-[6-9]|google/gemini-[3-9]|deepseek/deepseek-v4)[^:]*"
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 # The prefix of a row of our prices, and of the same row in LiteLLM's.
@@ -42,7 +42,30 @@ PRICE_LISTS = {
 }
 
 # For each kind of fact: a pattern for `provider/model`, and why the proxy differs from the catalogue there.
-REASONS = {}
+_DRAWS = {"openrouter/google/gemini-3-pro-image": "It draws pictures, and is no model for an agent."}
+REASONS = {
+    "efforts": {
+        r".*/deepseek-v4-(pro|flash)": "DeepSeek's own renderer gives `low` a prompt of its own.",
+        r"dashscope/glm-5\.1": "Its template has no efforts, and Z.ai's SDK has them only from 5.2.",
+        **_DRAWS,
+    },
+    "off": {
+        r"dashscope/glm-5\.2": "Its template can stop thinking. A host that refuses gets the lowest effort instead.",
+        r"minimax/DeepSeek-Flash": "DeepSeek's own can stop thinking. A host that refuses gets the lowest effort.",
+        r"openrouter/openai/gpt-6\.1-terra-pro": "Terra can stop thinking. A refusal is met with the lowest effort.",
+        r"dashscope/kimi-(k2\.7-code|k3\.1-pro)": "The same catalogue says that they cannot, at Kimi itself.",
+        r"minimax/MiniMax-M2\.7.*": "MiniMax says that M2 always thinks, and its template has no switch.",
+        r"openrouter/google/gemini-3(\.1)?-flash-.*": "Later versions cannot, and all take the lowest effort.",
+    },
+    "window": _DRAWS,
+    "max_output": {
+        r"dashscope/kimi-k2\.7-code": "The table has the maker's limit. A host's refusal teaches its lower one.",
+        r"openrouter/deepseek/deepseek-v4(\.1-flash.*|-flash-vision-exp)": "The table has DeepSeek's own limit.",
+        r"dashscope/qwen4-max": "LiteLLM, and the same catalogue at OpenRouter, list 131,072.",
+        r"openrouter/google/gemini-4-.*": "That is 90% of the window. At Google the catalogue lists at most 65,536.",
+        **_DRAWS,
+    },
+}
 
 
 def read(path):

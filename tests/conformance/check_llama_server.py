@@ -45,15 +45,11 @@ class LlamaServer(Client):
         self._process.wait()
 
 
-def template(name):
-    return programs.template(name).read_text(encoding="utf-8")
-
-
 class RealLlamaServer(ConformanceTest):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        cls.llama = cls.serve(template("trl/qwen3_6"))
+        cls.llama = cls.serve(programs.template("trl/qwen3_6"))
 
     @classmethod
     def serve(cls, source):
@@ -146,13 +142,13 @@ class RealLlamaServer(ConformanceTest):
         self.assertEqual(status, 0, output)
 
     def test_doctor_warns_of_a_template_that_drops_the_reasoning_of_earlier_rounds(self):
-        status, output = self.doctor(self.serve(template("trl/qwen3_5_think")))
+        status, output = self.doctor(self.serve(programs.template("trl/qwen3_5_think")))
         self.assertRegex(output, r"ok +Reasoning .*\nwarn +Next round ")
         self.assertEqual(status, 0, output)
 
     def test_doctor_fails_a_template_that_drops_all_reasoning(self):
         # Only the turn that is being written keeps it, because the server learns from that how the model thinks.
-        source = template("trl/qwen3_6").replace(
+        source = programs.template("trl/qwen3_6").replace(
             "if message.reasoning_content is", "if loop.last and message.reasoning_content is"
         )
         status, output = self.doctor(self.serve(source))

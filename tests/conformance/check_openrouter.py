@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..support import messy
 from ..support.client import CURSOR, assistant, result, system, tool, user
-from ..support.deepseek import FakeDeepSeek, call, raw_stream
+from ..support.deepseek import FakeDeepSeek, Say, call, raw_stream
 from ..support.pictures import image
 from .validator import ConformanceTest
 
@@ -49,12 +49,19 @@ def problem_with(value, kind):
     return f"The SDK does not know {', '.join(unknown)}." if unknown else None
 
 
+def obey(handler, request):
+    """A call satisfies a forced `tool_choice` too."""
+    calls = [call(offered["function"]["name"]) for offered in request.get("tools", ())[:1]]
+    Say(text="Here it is.", calls=calls)(handler, request)
+
+
 class OpenRouter(ConformanceTest):
     def make_deepseek(self):
         return FakeDeepSeek(lambda raw: problem_with(json.loads(raw), ChatRequest))
 
     def setUp(self):
         super().setUp()
+        self.deepseek.otherwise = obey
         # A repair would hide a refusal.
         self.start(provider="openrouter", repair_replies=False, missing_reasoning_strategy="recover")
 
@@ -96,7 +103,6 @@ class OpenRouter(ConformanceTest):
         for model in MODELS:
             for fields in options:
                 with self.subTest(model, **fields):
-                    self.deepseek.otherwise.calls = [call()]
                     self.sent(*chat, model=model, **fields)
 
     def test_messy_histories_in_all_of_cursors_dialects_fit(self):

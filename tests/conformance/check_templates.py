@@ -70,8 +70,7 @@ class Templates(ConformanceTest):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        sources = {model: programs.template(model.template).read_text(encoding="utf-8") for model in MODELS}
-        cls.templates = {model: JINJA.from_string(source) for model, source in sources.items()}
+        cls.templates = {model.template: JINJA.from_string(programs.template(model.template)) for model in MODELS}
 
     def make_deepseek(self):
         return FakeDeepSeek(rules=lambda raw: None)
@@ -84,11 +83,11 @@ class Templates(ConformanceTest):
         """The answer, and the prompt that the model has read for it."""
         answer = self.running.chat(*messages, model=model.name + suffix, **fields)
         self.assertIsNone(answer.error)
-        return answer, render(self.templates[model], self.deepseek.requests[-1])
+        return answer, render(self.templates[model.template], self.deepseek.requests[-1])
 
     def converse(self, model):
         """The prompts of two rounds of two steps each, from a client that drops all reasoning."""
-        chat, prompts = [system(), user(f"Fix the bug, {model.name}.")], []
+        chat, prompts = [system(), user(f"Fix the bug, {model.template}.")], []
         replies = (
             Say("Thought one.", "", [call(id="call_" + "1" * 24)]),
             Say("Thought two.", "It is fixed."),
@@ -110,6 +109,12 @@ class Templates(ConformanceTest):
                 earlier = int(model.keeps_earlier_rounds)
                 counts = [prompts[3].count(f"Thought {number}.") for number in ("one", "two", "three")]
                 self.assertEqual(counts, [earlier, earlier, 1])
+
+    def test_a_model_under_an_unknown_name_reads_the_reasoning_of_earlier_rounds_too(self):
+        # Qwen 3.8 first refuses the effort, which has a check of its own.
+        for model in (model for model in MODELS if model.keeps_earlier_rounds and model.name != "Qwen3.8-27B"):
+            with self.subTest(model.name):
+                self.assertIn("Thought one.", self.converse(model._replace(name="local-model"))[3])
 
     def test_each_prompt_extends_the_last(self):
         for model in MODELS:
@@ -156,11 +161,9 @@ class Templates(ConformanceTest):
                 self.assertIn("Go on.", self.ask(model, *chat)[1])
 
     def test_a_model_under_an_unknown_name_answers_although_its_template_refuses_our_effort(self):
-        template = next(self.templates[model] for model in MODELS if model.template == "trl/qwen3_8")
-
         def refusal(raw):
             try:
-                render(template, json.loads(raw))
+                render(self.templates["trl/qwen3_8"], json.loads(raw))
             except TemplateError as error:
                 return str(error)
 

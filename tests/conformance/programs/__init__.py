@@ -15,6 +15,6 @@ def environment(home, **variables):
 
 
 def template(name):
-    """The file of a chat template, by its package and its name there, such as `trl/qwen3_8`."""
+    """The text of a chat template, by its package and its name there, such as `trl/qwen3_8`."""
     package, _, stem = name.partition("/")
-    return FOLDER / "pypi" / f"{package}-templates" / f"{stem}.jinja"
+    return (FOLDER / "pypi" / f"{package}-templates" / f"{stem}.jinja").read_text(encoding="utf-8")

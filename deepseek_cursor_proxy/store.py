@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,11 +19,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Work = Callable[[sqlite3.Connection], T]
 
-MAX_KEPT_WRITES = 4000  # A request makes two: its reply and its usage.
+MAX_KEPT_WRITES = 8000  # A request makes up to four: its reply, its usage, and two for the tunnel's meter.
 _SHORT_WAIT = 0.1  # In seconds. It is enough for another proxy to finish a write of its own.
 _OLDEST_SQLITE = (3, 24)  # This release added ON CONFLICT DO UPDATE.
 
-# Entry N takes a store from `user_version` N to N + 1. Append only; docs/store.md describes the tables.
+# Item N takes a store from `user_version` N to N + 1. Append only. A proxy of an earlier release may still be running
+# on the same file, so a migration keeps every primary key and gives each new column a default.
 MIGRATIONS = (
     (
         # AUTOINCREMENT: a pruned reply's id must never come to mean another reply.
@@ -43,7 +44,6 @@ MIGRATIONS = (
         "CREATE TABLE imports (source TEXT PRIMARY KEY) WITHOUT ROWID",
     ),
     (
-        # The defaults also let a proxy of the earlier release, if one is still running, go on adding its rows.
         "ALTER TABLE usage ADD COLUMN stopped INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE usage ADD COLUMN refused INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE usage ADD COLUMN estimated INTEGER NOT NULL DEFAULT 0",
@@ -76,6 +76,18 @@ MIGRATIONS = (
             PRIMARY KEY (day, chat, cause)) WITHOUT ROWID""",
         "CREATE TABLE titles (chat TEXT PRIMARY KEY, used_at REAL NOT NULL, title TEXT NOT NULL, folder TEXT NOT NULL)",
     ),
+    (
+        "ALTER TABLE usage ADD COLUMN provider TEXT NOT NULL DEFAULT ''",
+        """UPDATE usage SET provider = ifnull((
+            SELECT min(chats.provider) FROM chats WHERE chats.day = usage.day AND chats.model = usage.model
+            GROUP BY chats.day HAVING min(chats.provider) = max(chats.provider)), '')""",
+        "ALTER TABLE chats ADD COLUMN kind TEXT NOT NULL DEFAULT 'chat'",
+        "ALTER TABLE chats ADD COLUMN context_window INTEGER NOT NULL DEFAULT 0",
+        "UPDATE titles SET title = '' WHERE instr(title, '[Previous conversation summary]')",
+        """CREATE TABLE traffic (
+            month TEXT NOT NULL, tunnel TEXT NOT NULL, bytes INTEGER NOT NULL, requests INTEGER NOT NULL,
+            PRIMARY KEY (month, tunnel)) WITHOUT ROWID""",
+    ),
 )
 
 
@@ -86,8 +98,8 @@ class StoreUnavailable(Exception):
 class Database:
     """One connection for all threads, since a thread lives only as long as its client's connection.
 
-    With `read_only`, the file is never created, migrated, renamed or written to. An older format is read as it is,
-    and `format` says which it is. A store that does not exist yet reads as an empty one.
+    With `read_only`, the file is never created, migrated, renamed or written to. An older format is migrated in a
+    copy in memory, and a store that does not exist yet reads as an empty one.
     """
 
     def __init__(self, path: Path, lock_wait: float, read_only: bool = False) -> None:
@@ -97,7 +109,6 @@ class Database:
                 " Use a newer build of Python, such as one from python.org."
             )
         self.path = path
-        self.format = len(MIGRATIONS)  # The format of the tables that queries see.
         self._lock_wait = lock_wait
         self._is_read_only = read_only
         self._lock = threading.Lock()
@@ -198,22 +209,13 @@ class Database:
         return self._connection
 
     def _open_for_reading(self) -> sqlite3.Connection:
-        if _inode(self.path) is not None:
-            connection = _connect(self.path, self._check_for_reading)
-            if version := _version(connection):
-                self.format = version
-                return connection
-            connection.close()
-        empty = _connect(":memory:", _migrate)
-        empty.execute("PRAGMA query_only = ON")
-        return empty
-
-    def _check_for_reading(self, connection: sqlite3.Connection) -> None:
+        connection = _connect(":memory:" if _inode(self.path) is None else self.path, _refuse_unknown)
+        if _version(connection) < len(MIGRATIONS):
+            with closing(connection) as older:
+                connection = _connect(":memory:", older.backup)
+            _migrate(connection)
         connection.execute("PRAGMA query_only = ON")
-        self._refuse_newer_format(connection)
-        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-        if tables and tables.isdisjoint(("reply_keys", "reasoning_cache")):  # The second is the original proxy's.
-            raise StoreUnavailable("it is the database of another program")
+        return connection
 
     def _open_for_writing(self) -> sqlite3.Connection:
         if self._inode and _inode(self.path) is None:
@@ -225,7 +227,7 @@ class Database:
         return _connect(self.path, self._prepare_for_writing)
 
     def _prepare_for_writing(self, connection: sqlite3.Connection) -> None:
-        self._refuse_newer_format(connection)
+        _refuse_unknown(connection)
         version = _version(connection)
         if version == 0:
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # SQLite ignores this once WAL is on.
@@ -240,13 +242,6 @@ class Database:
         except sqlite3.OperationalError as error:
             if "readonly" in str(error):
                 raise
-
-    def _refuse_newer_format(self, connection: sqlite3.Connection) -> None:
-        if (version := _version(connection)) > len(MIGRATIONS):
-            raise StoreUnavailable(
-                f"it was written by a newer release, in format {version}, and this one reads up to format"
-                f" {len(MIGRATIONS)}. An upgrade can read it"
-            )
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -296,6 +291,17 @@ def _connect(path: Path | str, prepare: Work[object]) -> sqlite3.Connection:
 
 def _version(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _refuse_unknown(connection: sqlite3.Connection) -> None:
+    tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+    if tables and tables.isdisjoint(("reply_keys", "reasoning_cache")):  # The second is the original proxy's.
+        raise StoreUnavailable("it is the database of another program")
+    if (version := _version(connection)) > len(MIGRATIONS):
+        raise StoreUnavailable(
+            f"it was written by a newer release, in format {version}, and this one reads up to format"
+            f" {len(MIGRATIONS)}. An upgrade can read it"
+        )
 
 
 def _migrate(connection: sqlite3.Connection) -> None:

@@ -11,6 +11,7 @@ from unittest import mock
 
 from deepseek_cursor_proxy.clients.profiles import UNKNOWN
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError, SetupError
+from deepseek_cursor_proxy.settings.schema import ProviderSettings
 from deepseek_cursor_proxy.usage import ledger
 from deepseek_cursor_proxy.usage.costs import Charge, read_usage
 from deepseek_cursor_proxy.usage.prices import Prices, Tokens
@@ -45,13 +46,16 @@ class Log(AccountsTest):
     def test_a_held_key_of_any_form_is_shown_nowhere(self):
         self.start(api_key=HELD_KEY, verbose=True, trace_dir=self.home / "traces")
         self.deepseek.will(refuse(400, f"Bad key {HELD_KEY}"))
-        answer = self.chat(user(f"My key is {HELD_KEY}."), key="deepseek")
+        answer = self.chat(user(f"My key is {HELD_KEY}."))
         self.assertLogged("reply: null")
         (trace,) = (self.home / "traces").iterdir()
         for shown in (answer.error["message"], self.log, json.dumps(self.state()), trace.read_text(encoding="utf-8")):
             self.assertIn("Bad key [key]", shown)
             self.assertNotIn(HELD_KEY, shown)
-        self.assertLogged("^deepseek-v4-pro 400")  # The client's stand-in for a key is an ordinary word.
+
+    def test_a_clients_stand_in_for_a_key_is_an_ordinary_word(self):
+        self.chat(key="deepseek")
+        self.assertLogged("^deepseek-v4-pro 200")
 
     def test_a_clients_text_cannot_forge_a_line(self):
         proxy = self.launch()
@@ -99,6 +103,20 @@ class Traces(AccountsTest):
         self.assertEqual(trace["request"]["messages"][:3], [system("Key: [key]"), user(), turn])
         self.assertEqual(trace["upstream_request"]["messages"][2]["reasoning_content"], "R1")
         self.assertEqual((trace["status"], trace["reply"]["content"]), (200, "Done."))
+
+    def test_a_stand_in_for_a_key_leaves_the_text_as_it_was_and_the_json_valid(self):
+        said = user("Close ticket 1234567, and 123456 too.")
+        trace = self.traced(said, key="123456", max_tokens=123456)
+        for request in (trace["request"], trace["upstream_request"]):
+            self.assertEqual((request["messages"], request["max_tokens"]), ([said], 123456))
+
+    def test_a_short_key_is_removed_without_breaking_an_escape(self):
+        trace = self.traced(user("It is n-1234.\n-1234"), key="n-1234")
+        self.assertEqual(trace["request"]["messages"], [user("It is [key].\n-1234")])
+
+    def test_a_stand_in_that_the_provider_quotes_is_removed_from_its_error(self):
+        self.deepseek.will(refuse(400, "Bad key 123456"))
+        self.assertIn("Bad key [key]", self.traced(key="123456")["remarks"][-1])
 
     def test_the_turns_of_a_repaired_history_are_given_by_their_place_upstream(self):
         history = self.step([user()], 0, 10)[:-1]  # The proxy adds a result for this call, and a system message.
@@ -157,7 +175,7 @@ class Totals(AccountsTest):
         self.assertFigures(self.report()["total"], requests=5, failed=4, refused=3, stopped=1)
         endings = [request["ending"] for request in self.state()["recent"]]
         self.assertEqual(endings, ["refused", "stopped", "failed", "refused", "refused", "refused"])
-        self.assertIn("refused 3 request(s) and sent nothing", self.stats())
+        self.assertIn("refused 3 requests and sent nothing", self.stats())
 
     def test_a_stopped_answer_is_estimated_from_the_step_before_and_marked(self):
         history = self.step([user()], 0, 12_800)
@@ -168,10 +186,10 @@ class Totals(AccountsTest):
         total = self.report()["total"]
         self.assertFigures(total, failed=0, stopped=1, estimated=1)
         self.assertAlmostEqual(total["estimated_cost_usd"], total["cost_usd"] - 0.129)
-        self.assertRegex(self.stats(), r"Total .* ~\$0.2019\n(?s:.*)1 request\(s\) ended without usage")
+        self.assertRegex(self.stats(), r"Total .* ~\$0.2019\n(?s:.*)1 request ended without usage")
 
     def test_a_cut_first_answer_is_estimated_as_all_new_text(self):
-        self.deepseek.will(Say("思" * 100, piece=100, after=2, then=cut))
+        self.deepseek.will(Say(None, "思" * 100, piece=100, after=2, then=cut))
         self.chat(user("x" * 10_000), tools=...)
         self.assertFigures(self.last(), ending="failed", is_estimate=True, tokens=[0, 3001, 60])
 
@@ -230,11 +248,11 @@ class Costs(AccountsTest):
         self.assertFigures(self.report()["total"], cost_usd=0.125, unpriced=0)
 
     def test_deepseeks_prices_are_not_charged_to_another_provider(self):
-        self.start(provider="dashscope", prices_path=None)
+        self.start(provider="openrouter", prices_path=None)
         self.sent(user())
         self.assertFigures(self.report()["days"][0], model="deepseek-v4-pro", cost_usd=None, unpriced=1)
         self.assertRegex(self.stats(), r"deepseek-v4-pro .* -\n(?s:.*)without a price")
-        self.assertFigures(self.state(), provider="DashScope", api_key="your DashScope API key")
+        self.assertFigures(self.state(), provider="OpenRouter", api_key="your OpenRouter API key")
         self.assertNotIn("cost=", self.log)
 
     def test_the_users_prices_apply_to_another_provider(self):
@@ -255,6 +273,46 @@ class Costs(AccountsTest):
             path.write_text(text)
             with self.subTest(text), self.assertRaisesRegex(SettingsError, words):
                 Prices(path)
+
+
+class Providers(AccountsTest):
+    def setUp(self):
+        super().setUp()
+        self.kimi = self.another_provider()
+
+    def start(self, limits=None, **settings):
+        added = {"kimi": ProviderSettings(self.kimi.url, None, HELD_KEY)}
+        return super().start(limits, **{"added": added, "api_key": KEY, "provider": "deepseek"} | settings)
+
+    def costs(self, rows):
+        return sorted((row["provider"], row["model"], row["cost_usd"]) for row in rows)
+
+    def test_each_attempt_counts_at_its_own_provider_and_the_log_names_who_answered(self):
+        self.start({"retry_budget": 0}, fallback_model="kimi/kimi-k3")
+        self.deepseek.will(Say("y" * 100, piece=100, after=2, then=cut))
+        self.kimi.will(Say(text="Done.", usage=usage(0, 5000) | {"cost": 0.5}))
+        self.assertIsNone(self.chat(user("x" * 10_000), tools=...).error)
+        report = self.report()
+        (chat,) = report["chats"]
+        expected = [("DeepSeek", "deepseek-v4-pro", 0.03301), ("Kimi", "kimi/kimi-k3", 0.5)]
+        self.assertEqual([self.costs(report["days"]), self.costs(chat["costs"])], [expected] * 2)
+        self.assertEqual((chat["steps"], [row["failed"] for row in report["days"]]), (1, [1, 0]))
+        self.assertLogged(r"^kimi/kimi-k3 200 .* cost=\$0.533010 .*\(fallback\)")
+        self.assertFigures(self.last(), subject="kimi/kimi-k3", role="fallback")
+        self.assertIn("$0.5000 for kimi/kimi-k3, ~$0.0330 for deepseek-v4-pro", self.stats(by_chat=True))
+
+    def test_what_was_spent_at_a_provider_stays_its_own_after_it_is_removed(self):
+        self.kimi.will(Say(text="Done.", usage=usage(0, 5000) | {"cost": 1.21}))
+        self.chat(model="kimi/kimi-k3")
+        self.change(added={})
+        self.assertEqual(self.costs(self.state()["usage"]), [("Kimi", "kimi/kimi-k3", 1.21)])
+
+    def test_one_name_at_two_main_providers_on_one_day_has_two_rows(self):
+        for provider, tokens in (("deepseek", 100), ("dashscope", 200), ("deepseek", 400)):
+            self.start(provider=provider)
+            self.step([user()], 0, tokens)
+        expected = [("DashScope", "deepseek-v4-pro at DashScope", 0.003), ("DeepSeek", "deepseek-v4-pro", 0.007)]
+        self.assertEqual(self.costs(self.report()["days"]), expected)
 
 
 class Figures(unittest.TestCase):
@@ -306,7 +364,8 @@ class Stats(AccountsTest):
     def test_the_table_has_a_row_for_each_day_and_model(self):
         self.step([user()], 3000, 300)
         self.assertRegex(
-            self.stats(), rf"\n{days_ago(0)} +deepseek-v4-pro +1 +0 +0 +3,000 +300 +10 +0 +0 +90.9% +\$0.0070\n"
+            self.stats(),
+            rf"\n{days_ago(0)} +DeepSeek +deepseek-v4-pro +1 +0 +0 +3,000 +300 +10 +0 +0 +90.9% +\$0.0070\n",
         )
 
     def test_days_on_the_command_line_leaves_older_days_out(self):
@@ -322,12 +381,12 @@ class Stats(AccountsTest):
         self.assertFalse(self.store.parent.exists())
 
     def test_a_store_that_cannot_be_read_is_an_error(self):
-        self.load("store-format-2.sql")
+        self.start()
         self.sql("DROP TABLE usage")
         with self.assertRaisesRegex(SetupError, "Cannot read the store"):
             self.stats()
 
-    def test_format_1_is_read_as_it_is(self):
+    def test_format_1_is_read_and_stays_as_it_is(self):
         self.load("store-format-1.sql")
         before = self.store.read_bytes()
         report = self.report()
@@ -370,6 +429,7 @@ class StatusData(AccountsTest):
         self.assertEqual(self.state()["recent"], [])
 
     def test_a_first_run_has_the_three_things_that_cursor_needs(self):
+        self.start(provider="deepseek")
         self.assertFigures(
             self.state(),
             base_url=f"http://127.0.0.1:{self.client.port}/v1",
@@ -381,9 +441,12 @@ class StatusData(AccountsTest):
         for settings, words in (
             ({"access_token": (KEY,)}, "which the access_token setting must list"),
             ({"access_token": (KEY,), "api_key": HELD_KEY}, "one from the access_token setting"),
+            ({"access_token": (KEY,), "provider": "vllm"}, "one from the access_token setting"),
             ({"api_key": HELD_KEY}, "the token that"),
+            ({"provider": "vllm"}, "the token that"),
+            ({"added": {"kimi": ProviderSettings(self.deepseek.url, None, HELD_KEY)}}, "need this instead: the token"),
         ):
-            self.start(**settings)
+            self.start(**{"provider": "deepseek"} | settings)
             self.assertIn(words, self.state()["api_key"])
             self.assertNotRegex(json.dumps(self.state()), f"{KEY}|{HELD_KEY}|dcp-")
 
@@ -407,6 +470,7 @@ class StatusData(AccountsTest):
         self.assertNotRegex(json.dumps(state), f"PRIVATE|{KEY}")
 
     def test_it_tells_whether_cursor_has_reached_the_proxy(self):
+        self.start(provider="deepseek")
         self.sent(user())
         self.assertIsNone(self.state()["last_from_cursor"])
         self.deepseek.has_money = False

@@ -1,12 +1,22 @@
 """The `daily_budget_usd` setting."""
 
+import json
+import re
 import sqlite3
 import time
 from contextlib import closing
 
+from deepseek_cursor_proxy.errors import ProxyError
+from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
+from deepseek_cursor_proxy.usage.budget import check_price
+from deepseek_cursor_proxy.usage.prices import Prices
+
 from .support.accounts import AccountsTest, add_day, days_ago, usage
-from .support.client import CURSOR, Client, user
-from .support.deepseek import Gate, Say
+from .support.bridge import CURSOR_KEY
+from .support.client import CURSOR, KEY, Client, user
+from .support.deepseek import Gate, Say, refuse
+from .support.harness import install_script
+from .support.stages import planned
 
 
 class DailyBudget(AccountsTest):
@@ -108,15 +118,60 @@ class DailyBudget(AccountsTest):
         answer = stream.finish()
         self.assertTrue(answer.is_done and answer.text.endswith("The end."))
 
-    def test_the_log_says_once_that_a_model_without_a_price_is_not_counted(self):
-        self.start(daily_budget_usd=1, provider="dashscope", prices_path=None)
-        self.spend(100)
-        self.spend(100)
-        self.stop()
-        self.assertEqual(len(self.logged("does not count this request, because deepseek-v4-pro has no price")), 1)
-
     def test_nothing_is_sent_while_the_store_cannot_tell_what_was_spent(self):
         self.start(daily_budget_usd=1)
         self.sql("DROP TABLE usage")
         self.assertRefused(self.chat(), 503, "cannot check daily_budget_usd")
         self.assertEqual(self.deepseek.requests, [])
+
+
+class WithoutAPrice(AccountsTest):
+    def start(self, limits=None, **settings):
+        self.paid = self.another_provider()
+        added = {"paid": ProviderSettings(self.paid.url, "dashscope", "sk-paid-key")}
+        return super().start(limits, **{"daily_budget_usd": 1, "api_key": KEY, "added": added} | settings)
+
+    def test_a_paid_model_is_refused_and_the_refusals_own_example_mends_that(self):
+        refusal = self.chat(model="paid/next")
+        self.assertRefused(refusal, 402, "config set prices_path FILE")
+        self.assertEqual((self.paid.requests, len(self.state()["notices"])), ([], 1))
+        (file := self.home / "mine.json").write_text(re.search("`({.*})`", refusal.error["message"])[1])
+        self.change(prices_path=file)
+        self.assertEqual(self.state()["notices"], [])
+        self.assertIsNone(self.chat(model="paid/next").error)
+        self.assertGreater(self.state()["spent_today_usd"], 0)
+
+    def test_without_a_budget_it_is_answered(self):
+        self.start(daily_budget_usd=0)
+        self.assertIsNone(self.chat(model="paid/next").error)
+
+    def test_it_is_not_used_as_the_fallback(self):
+        self.start(fallback_model="paid/next")
+        self.assertIsNone(self.chat().error)
+        self.deepseek.will(refuse(402))
+        self.assertEqual((self.chat().status, self.paid.requests), (402, []))
+        self.assertLogged("cannot count paid/next")
+
+    def test_it_describes_no_image(self):
+        self.start(vision_model="paid/next")
+        answer = self.chat(user([{"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}]))
+        self.assertIn("cannot count paid/next", json.dumps(answer.json))
+        self.assertEqual(self.paid.requests, [])
+
+    def test_subscriptions_own_servers_and_providers_that_report_their_cost_are_exempt(self):
+        def check(name, url):
+            settings = Settings(reasoning_content_path=self.store, added={name: ProviderSettings(url, None, "key")})
+            check_price(planned({"model": f"{name}/next"}, settings), Prices())
+
+        check("glm", "https://api.z.ai/api/coding/paas/v4")
+        check("work", "http://127.0.0.1:8000/v1")
+        check("openrouter", "")
+        for name, url in (("glm", "https://api.z.ai/api/paas/v4"), ("work", "https://gateway.example.com/v1")):
+            with self.assertRaisesRegex(ProxyError, "has no price"):
+                check(name, url)
+
+    def test_the_cursor_backend_is_exempt(self):
+        bridge = install_script(self.home / "sdk", "bridge", "tests.support.bridge", self.home, "new")
+        variables = {"CURSOR_API_KEY": CURSOR_KEY, "CURSOR_SDK_BRIDGE_BIN": str(bridge)}
+        proxy = self.launch("--backend", "cursor", "--daily-budget-usd", "1", **variables)
+        self.assertIsNone(proxy.chat(model="composer-2.5", tools=...).error)

@@ -6,6 +6,7 @@ from unittest import mock
 
 from deepseek_cursor_proxy.chat import Message
 from deepseek_cursor_proxy.cli import stats
+from deepseek_cursor_proxy.settings.schema import ProviderSettings
 from deepseek_cursor_proxy.usage import caches as chats
 
 from .support.accounts import AccountsTest, days_ago, usage
@@ -150,7 +151,8 @@ class LostCaches(ChatTest):
         self.assertEqual((self.causes(), self.steps()), ({}, [4]))
 
     def test_a_loss_without_a_price_is_given_in_tokens(self):
-        self.start(provider="dashscope", prices_path=None)
+        self.deepseek.rules = lambda raw: None
+        self.start(provider="openrouter", prices_path=None)
         self.step(self.warm_chat(), 0, 10_500)
         self.assertLogged("lost the cache for 10,240 tokens: nothing changed")
         self.assertFigures(self.report()["cache_losses"][0], tokens=10_240, cost_usd=None)
@@ -172,7 +174,7 @@ class CostByChat(ChatTest):
         for tokens in (100, 200, 300):
             self.step([user()], 0, tokens)
         with mock.patch.object(stats, "_LISTED_CHATS", 1):
-            self.assertIn("The other 2 chat(s) cost $0.0050.", self.stats(by_chat=True))
+            self.assertIn("2 more chats cost $0.0050.", self.stats(by_chat=True))
 
     def test_chats_with_the_same_first_answer_are_kept_apart(self):
         turns = [self.say(Say("Same.", "Hello!", usage=usage(0, size)), user(str(size))).turn for size in (2000, 9000)]
@@ -214,6 +216,55 @@ class CostByChat(ChatTest):
         eventually(is_forgotten)
 
 
+class Kinds(ChatTest):
+    PARENT = (system(), user("<user_info></user_info>"), user("<user_query>Fix the cart.</user_query>"))
+    REMINDER = "<system_reminder>You are running as a subagent under a parent agent.</system_reminder>"
+    SUBAGENT = (*PARENT[:2], user(f"{REMINDER}<user_query>Find its tests.</user_query>"))
+    SUMMARY = (
+        system("You are an intelligent assistant, tasked with summarizing the following conversation."),
+        user("The chat. <summarization_request>Summarise it.</summarization_request>"),
+    )
+    headers = CURSOR
+
+    def chats(self, *fields):
+        return [tuple(chat[name] for name in fields) for chat in self.report()["chats"]]
+
+    def test_a_sub_agent_and_a_summary_are_shown_as_such_each_with_its_cost(self):
+        self.start(chat_titles=True)
+        parent = self.step(self.PARENT, 0, 3000)
+        self.step(self.step(self.SUBAGENT, 0, 1000), 0, 1000)
+        self.say(Say(None, "So far.", usage=usage(0, 500)), *self.SUMMARY, tools=...)
+        self.step(parent, 2944, 100)
+        self.assertEqual(
+            self.chats("kind", "title", "cost_usd"),
+            [("chat", "Fix the cart.", 0.035944), ("subagent", "Find its tests.", 0.022), ("summary", None, 0.006)],
+        )
+        self.assertEqual(self.logged(r"chat=\w+(?: \((.*?)\))?"), ["", "sub-agent", "sub-agent", "summary", ""])
+        self.assertRegex(self.stats(by_chat=True), r"0.0220\n +sub-agent; Find its tests.*\n.*0.0060\n +summary; at")
+
+    def test_a_summary_that_quotes_the_chats_turns_is_no_step_of_it(self):
+        history = self.step(self.PARENT, 0, 3000)
+        self.say(Say(None, "So far.", usage=usage(0, 500)), self.SUMMARY[0], *history[1:], self.SUMMARY[1], tools=...)
+        self.assertEqual(self.chats("kind", "steps"), [("chat", 1), ("summary", 1)])
+
+
+class Fullness(ChatTest):
+    def test_it_is_the_last_prompt_against_the_window_of_the_model_that_read_it(self):
+        kimi = self.another_provider()
+        self.start(api_key=KEY, added={"kimi": ProviderSettings(kimi.url, None, "sk-kimis-key")})
+        history = self.step([user()], 0, 240_000)
+        kimi.will(Say(text="Done.", usage=usage(0, 131_072)))
+        self.chat(*history, model="kimi/kimi-k2.6")
+        self.assertFigures(self.state()["periods"]["today"]["chats"][0], context_tokens=131_072, context_window=262_144)
+        self.assertIn("context 50% full", self.stats(by_chat=True))
+
+    def test_it_is_not_given_where_the_window_is_unknown(self):
+        self.start(provider="vllm")
+        self.step([user()], 0, 1000)
+        self.assertIsNone(self.report()["chats"][0]["context_window"])
+        self.assertNotIn("full", self.stats(by_chat=True))
+
+
 class Titles(AccountsTest):
     OPENING = (
         system(),
@@ -234,6 +285,28 @@ class Titles(AccountsTest):
         self.step([user("[Previous conversation summary]"), *history[3:]], 0, 100)
         self.assertEqual(self.titles(), [("Fix the cart.", "shop")])
         self.assertIn("shop: Fix the cart.", self.stats(by_chat=True))
+
+    def test_a_chat_that_begins_with_cursors_summary_is_named_by_what_was_typed_after_it(self):
+        self.start(chat_titles=True)
+        self.step([*self.OPENING[:2], user("[Previous conversation summary]: So far."), user("Go on.")], 0, 100)
+        self.assertEqual(self.titles(), [("Go on.", "shop")])
+
+    def test_switching_them_off_hides_them_at_once_and_erases_them_from_the_files(self):
+        self.start(chat_titles=True)
+        self.step(self.step(self.OPENING, 0, 100), 0, 100)
+        self.change(chat_titles=False)
+        self.assertNotIn("the cart", str(self.state()))
+        files = (self.store, self.store.with_name(f"{self.store.name}-wal"))
+        eventually(lambda: not any(b"the cart" in file.read_bytes() for file in files))
+
+    def test_switched_off_while_no_proxy_runs_they_are_not_shown_and_the_next_start_erases_them(self):
+        self.start(chat_titles=True)
+        self.step(self.OPENING, 0, 100)
+        self.stop()
+        self.config.write_text("chat_titles: false")
+        self.assertNotIn("the cart", self.run_command("stats", "--chats")[1])
+        self.start()
+        eventually(lambda: not self.sql("SELECT * FROM titles"))
 
     def test_a_title_is_short_holds_no_api_key_and_stays_text(self):
         self.start(chat_titles=True)

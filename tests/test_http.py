@@ -6,6 +6,7 @@ import re
 import select
 import socket
 import struct
+import time
 import unittest
 from http.client import HTTPConnection
 from unittest import mock
@@ -40,7 +41,7 @@ class Routes(ProxyTest):
         self.assertEqual(self.client.get("/v1/models/deepseek-flash").json["id"], "deepseek-flash")
         self.assertRefused(self.client.get("/v1/models/gpt-5"), 404, "deepseek-flash")
 
-    def test_the_bare_address_leads_to_the_status_page_only_locally(self):
+    def test_the_bare_address_leads_to_the_status_page_but_not_through_a_tunnel(self):
         self.assertEqual(self.client.get("/").headers["Location"], "/status")
         self.assertRefused(self.client.get("/", headers=OUTSIDE), 404, "The Base URL is")
 
@@ -96,6 +97,7 @@ class Framing(ProxyTest):
         self.assertEqual(len(sockets), 1)
 
     def test_an_http_1_0_caller_gets_no_chunks(self):
+        self.start(provider="deepseek")
         body = json.dumps(chat_body([user()])).encode()
         sock = self.connect(HEAD.replace(b"1.1", b"1.0") + b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
         self.assertRegex(self.until_closed(sock), rb"(?s)\r\n\r\ndata: {.*data: \[DONE\]\n\n\Z")
@@ -157,7 +159,7 @@ class Limits(ProxyTest):
     def test_a_value_of_5_mb_fills_neither_the_answer_nor_the_status_page(self):
         answer = self.chat(tools=[{"type": "x" * 5_000_000}])
         self.assertLogged(r" \d00 ")
-        self.assertLess(len(answer.body) + len(self.client.get("/status.json").body), 50_000)
+        self.assertLess(len(answer.body) + len(json.dumps(self.client.state())), 50_000)
 
     def test_continue_is_granted_to_a_good_request(self):
         sock = self.connect(HEAD + b"Content-Length: %d\r\nExpect: 100-continue\r\n\r\n" % len(BODY))
@@ -233,6 +235,21 @@ class Stopping(ProxyTest):
         stream.finish()
         self.assertRegex(received[0], rb"(?s)\AHTTP/1.1 503 .*is shutting down")
         self.assertEqual(len(self.deepseek.requests), 1)
+
+    def test_a_refusal_that_is_still_being_recorded_reaches_the_store(self):
+        self.start(access_token=("another",))
+        accountant, stopping = self.proxy.service.accountant, self.proxy.server
+        record = accountant.record
+
+        def record_late(outcome):
+            eventually(lambda: all(client.is_hung_up for client in stopping.clients.copy().values()))
+            time.sleep(0.2)  # Long enough for a stop that does not wait to close the store.
+            record(outcome)
+
+        with mock.patch.object(accountant, "record", record_late):
+            self.assertEqual(self.chat().status, 403)
+            self.stop()
+        self.assertEqual(self.sql("SELECT refused FROM usage"), [(1,)])
 
     def test_the_wait_for_running_answers_is_bounded(self):
         self.start({"shutdown_grace": 0.05})

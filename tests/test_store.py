@@ -39,6 +39,7 @@ class StoreTest(ProxyTest):
 
 class Contents(StoreTest):
     def test_it_holds_no_api_key_and_nothing_that_a_user_or_tool_wrote(self):
+        self.start(provider="deepseek")
         item = call()
         history = (system("SYSTEM-SECRET"), user("USER-SECRET"))
         turn = self.say(Say("Thought.", calls=[item]), *history).turn
@@ -76,7 +77,48 @@ class Contents(StoreTest):
                 self.say(Say("Other.", text), user())
             self.assertEqual(self.restored(*chat), [""])
 
+    def test_by_default_a_chat_goes_on_after_any_rest(self):
+        chat = self.one_step("R1")
+        self.sql("UPDATE replies SET used_at = used_at - ?", 400 * DAY)
+        self.stop()
+        self.assertEqual(self.restored(*chat), ["R1"])
+
+    def lower_a_limit(self, **lower):
+        """A chat of a minute ago and a newer one, and then the lower limit. It returns the clock's time, in a list."""
+        now = [time.time()]
+        self.start({"clock": lambda: now[0]}, reasoning_cache_max_age_seconds=DAY)
+        self.one_step("Older")
+        self.sql("UPDATE replies SET used_at = used_at - 600")
+        self.one_step("Newer")
+        self.change(**lower)
+        return now
+
+    def change(self, **changes):
+        self.proxy.apply(self.proxy.service.settings._replace(**changes))
+
+    def test_a_limit_lowered_in_a_running_proxy_erases_nothing_at_once(self):
+        for lower in ({"reasoning_cache_max_age_seconds": 7}, {"reasoning_cache_max_rows": 1}):
+            self.lower_a_limit(**lower)
+            self.change(verbose=True)
+            before = self.sql("SELECT id FROM replies")
+            self.stop()  # It tidies once more.
+            self.assertEqual(self.sql("SELECT id FROM replies"), before)
+        self.assertEqual((len(before), self.log.count("erases nothing for 60 minutes")), (4, 2))
+
+    def test_a_lowered_limit_applies_once_it_has_stood_for_an_hour(self):
+        now = self.lower_a_limit(reasoning_cache_max_age_seconds=300)
+        now[0] += 3601
+        eventually(lambda: self.sql("SELECT id FROM replies") == [(2,)])
+
+    def test_a_limit_that_was_lower_only_for_a_moment_never_applies(self):
+        now = self.lower_a_limit(reasoning_cache_max_age_seconds=7)
+        self.change(reasoning_cache_max_age_seconds=7 * DAY)
+        now[0] += 3601
+        self.stop()
+        self.assertEqual(self.sql("SELECT count(*) FROM replies"), [(2,)])
+
     def test_age_counts_from_last_use(self):
+        self.start(reasoning_cache_max_age_seconds=30 * DAY)
         live, dead = self.one_step("Live"), self.one_step("Dead")
         self.sql("UPDATE replies SET used_at = ?", int(time.time()) - 29 * DAY)
         self.sent(*live)
@@ -95,6 +137,7 @@ class Contents(StoreTest):
         self.assertEqual(self.restored(*live), ["Live"])
 
     def test_a_recovered_turn_stays_recovered_while_its_chat_is_in_use(self):
+        self.start(reasoning_cache_max_age_seconds=30 * DAY)
         item = call()
         chat = (user(), assistant("", item), result(item))
         self.sent(*chat, user("[recover]"))
@@ -185,6 +228,50 @@ class Format3(StoreTest):
         self.assertEqual(len(self.deepseek.requests), len(cases))
 
 
+class Format4(StoreTest):
+    def rows(self, columns):
+        return {table: self.sql(f"SELECT {', '.join(names)} FROM {table}") for table, names in columns.items()}
+
+    def migrate(self):
+        Database(self.store, 1).close()
+
+    def test_the_migration_keeps_every_row_of_each_earlier_format(self):
+        for sample in ("store-format-1.sql", "store-format-2.sql", "store-format-3.sql"):
+            self.store = self.home / sample / "store"
+            self.load(sample)
+            tables = [name for (name,) in self.sql("SELECT name FROM sqlite_master WHERE type = 'table'")]
+            columns = {table: [column[1] for column in self.sql(f"PRAGMA table_info({table})")] for table in tables}
+            before = self.rows(columns)
+            self.migrate()
+            self.assertEqual((self.rows(columns), self.sql("PRAGMA user_version")), (before, [(4,)]), sample)
+
+    def test_a_day_gets_the_provider_that_its_chats_name_unless_they_disagree(self):
+        self.load("store-format-3.sql")
+        self.sql("UPDATE chats SET provider = chat WHERE model = 'deepseek-v4-pro'")
+        self.migrate()
+        providers = dict(self.sql("SELECT model, provider FROM usage"))
+        self.assertEqual([providers["deepseek-v4-pro"], providers["deepseek-flash"]], ["", "DeepSeek"])
+
+    def test_a_title_that_is_cursors_summary_goes(self):
+        self.load("store-format-3.sql")
+        self.sql("DELETE FROM titles")
+        self.sql(
+            "INSERT INTO titles VALUES ('a', 0, '[Previous conversation summary]: …', 'shop'), ('b', 0, 'Fix', '')"
+        )
+        self.migrate()
+        self.assertEqual(self.sql("SELECT title, folder FROM titles"), [("", "shop"), ("Fix", "")])
+
+    def test_a_proxy_of_the_earlier_release_that_still_runs_can_go_on_writing(self):
+        self.load("store-format-3.sql")
+        columns = {table: [one[1] for one in self.sql(f"PRAGMA table_info({table})")] for table in ("usage", "chats")}
+        self.migrate()
+        for table, key in (("usage", "day, model"), ("chats", "day, chat, model")):
+            names = ", ".join(columns[table])
+            again = f"INSERT INTO {table} ({names}) SELECT {names} FROM {table} WHERE 1"
+            self.sql(f"{again} ON CONFLICT ({key}) DO UPDATE SET cost_usd = 7")
+            self.assertEqual(self.sql(f"SELECT DISTINCT cost_usd FROM {table}"), [(7,)])
+
+
 class Faults(StoreTest):
     def set_aside(self):
         return [path for path in self.store.parent.glob("*.damaged-*") if path.name[-1].isdigit()]
@@ -219,6 +306,16 @@ class Faults(StoreTest):
             self.start()
         self.assertEqual(self.store.read_bytes(), before)
 
+    def test_another_programs_database_is_refused_and_untouched(self):
+        self.store.parent.mkdir()
+        self.sql("CREATE TABLE bookmarks (url)")
+        for version in (0, 2, 99):
+            self.sql(f"PRAGMA user_version = {version}")
+            before = self.store.read_bytes()
+            with self.assertRaisesRegex(SetupError, "another program. Choose another file"):
+                self.start()
+            self.assertEqual((self.store.read_bytes(), list(self.store.parent.iterdir())), (before, [self.store]))
+
     def test_a_lock_costs_a_warning_and_the_reply_is_written_later(self):
         before = self.one_step("R0")
         with closing(sqlite3.connect(self.store, isolation_level=None)) as other:
@@ -247,7 +344,7 @@ class Faults(StoreTest):
         self.assertEqual(self.set_aside(), [])
 
     def test_on_a_full_disk_expired_replies_make_room_for_waiting_ones(self):
-        self.start(limits={"tidy_interval": 60})
+        self.start(limits={"tidy_interval": 60}, reasoning_cache_max_age_seconds=DAY)
         self.say(Say(LONG, "Old.", piece=len(LONG)), user("Old"))
         self.proxy.database.run(lambda connection: connection.execute("PRAGMA max_page_count = 1").fetchall())
         self.say(Say(LONG, "Done.", piece=len(LONG)), user())
@@ -360,16 +457,22 @@ class ReadOnly(StoreTest):
             with closing(Database(self.store, 1, read_only=True)) as opened:
                 with self.assertRaisesRegex(StoreUnavailable, "readonly"):
                     opened.write(lambda connection: connection.execute("DELETE FROM replies"))
-                return opened.run(lambda c: c.execute("SELECT count(*) FROM replies").fetchone()[0]), opened.format
+                query = "SELECT count(*), (SELECT user_version FROM pragma_user_version) FROM replies"
+                return opened.run(lambda connection: connection.execute(query).fetchone())
         finally:
             self.assertEqual(self.files(), before)
 
     def test_a_store_that_does_not_exist_is_empty_and_is_not_created(self):
         self.assertEqual(self.replies(), (0, len(MIGRATIONS)))
 
-    def test_an_older_format_is_read_as_it_is(self):
+    def test_an_older_format_is_migrated_in_a_copy(self):
         self.load("store-format-1.sql")
-        self.assertEqual(self.replies(), (5, 1))
+        self.assertEqual(self.replies(), (5, len(MIGRATIONS)))
+
+    def test_the_present_format_is_read_in_place(self):
+        self.one_step("R1")
+        self.stop()
+        self.assertEqual(self.replies(), (1, len(MIGRATIONS)))
 
     def test_the_originals_cache_is_not_imported(self):
         self.load("reasoning_content.sql")

@@ -1,16 +1,15 @@
 """Prints usage and cost by day or by chat, and what lost caches have cost. It never changes the store."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import datetime
 
-from ..errors import SetupError
+from ..errors import SetupError, counted
 from ..settings.schema import Settings
 from ..store import Database, StoreUnavailable
 from ..system.jsontext import JsonObject
-from ..system.terminal import printable, say
-from ..usage.caches import CAUSES
+from ..system.terminal import printable, say, say_json
+from ..usage.caches import CAUSES, KINDS
 from ..usage.costs import dollars
 from ..usage.ledger import Ledger
 from ..usage.prices import Prices
@@ -37,28 +36,32 @@ def stats(settings: Settings, days: int = 0, as_json: bool = False, by_chat: boo
             report = ledger.by_day(days)
             report |= {"cache_losses": ledger.by_cause(days), "prices_as_of": as_of}
             if by_chat:
-                report["chats"] = ledger.by_chat(days)
+                # Titles that the user has switched off are erased when the proxy next runs.
+                has_titles = settings.chat_titles or "chat_titles" not in settings.origins
+                report["chats"] = ledger.by_chat(days, has_titles=has_titles)
         except StoreUnavailable as error:
             raise SetupError(f"Cannot read the store {database.path}: {error}.") from None
+    chats = report.get("chats", [])
     if as_json:
-        for row in (*report["days"], *report["cache_losses"], *report.get("chats", ())):
+        parts = [part for chat in chats for part in (*chat["costs"], *chat["cache_losses"])]
+        for row in (*report["days"], *report["cache_losses"], *chats, *parts):
             row["cost_usd"] = row["cost_usd"] if _has_price(row) else None
-        say(*json.dumps(report, indent=2).split("\n"))
+        say_json(report)
     elif not report["days"]:
         period = "yet" if not days else "today" if days == 1 else f"in the last {days} days"
         say(f"No requests have been recorded {period}.")
     else:
-        table = _chat_table(report["chats"]) if by_chat else _day_table(report)
+        table = _chat_table(chats) if by_chat else _day_table(report)
         say(*table, *_loss_table(report["cache_losses"]), "", *_notes(report, settings))
     return 0
 
 
 def _day_table(report: JsonObject) -> list[str]:
-    rows = [
-        [row["day"], row["model"], *(f"{row[name]:,}" for name in _DAY_COUNTS.values()), _hit_rate(row), _cost(row)]
-        for row in (*report["days"], {"day": "Total", "model": "", **report["total"]})
-    ]
-    return _table(["Day", "Model", *_DAY_COUNTS, "Hit rate", "Cost"], rows, text_columns=2)
+    rows = []
+    for row in (*report["days"], {"day": "Total", "provider": "", "model": "", **report["total"]}):
+        counts = [f"{row[name]:,}" for name in _DAY_COUNTS.values()]
+        rows.append([row["day"], row["provider"], row["model"], *counts, _hit_rate(row), _cost(row)])
+    return _table(["Day", "Provider", "Model", *_DAY_COUNTS, "Hit rate", "Cost"], rows, text_columns=3)
 
 
 def _chat_table(chats: list[JsonObject]) -> list[str]:
@@ -75,19 +78,35 @@ def _chat_table(chats: list[JsonObject]) -> list[str]:
     head, *figures = _table(heads, rows, text_columns=5)
     lines = [head]
     for line, chat in zip(figures, chats, strict=False):
-        title = ": ".join(filter(None, (chat["folder"], chat["title"])))
-        facts = {"": title, "at ": ", ".join(chat["providers"]), "effort ": ", ".join(chat["efforts"])}
-        details = ["; ".join(label + text for label, text in facts.items() if text)]
-        details += (f"lost the cache, {_cost(loss)}: {CAUSES[loss['cause']]}" for loss in chat["cache_losses"])
-        lines += [line, *(f"    {detail}" for detail in details if detail)]
+        lines += [line, *(f"    {detail}" for detail in _details(chat) if detail)]
     if rest := chats[_LISTED_CHATS:]:
         cost = sum(chat["cost_usd"] for chat in rest)
-        lines.append(f"The other {len(rest):,} chat(s) cost ${cost:.4f}. --json lists them all.")
+        lines.append(f"{counted(len(rest), 'more chat')} cost ${cost:.4f}. --json lists them all.")
     return lines
 
 
+def _details(chat: JsonObject) -> Iterator[str]:
+    """The lines below a chat's figures."""
+    facts = [
+        KINDS.get(chat["kind"]),
+        ": ".join(filter(None, (chat["folder"], chat["title"]))),
+        chat["providers"] and f"at {', '.join(chat['providers'])}",
+        chat["efforts"] and f"effort {', '.join(chat['efforts'])}",
+    ]
+    if chat["context_tokens"] and chat["context_window"]:
+        facts.append(f"context {chat['context_tokens'] / chat['context_window']:.0%} full")
+    yield "; ".join(filter(None, facts))
+    if len(chat["costs"]) > 1:
+        yield ", ".join(f"{_cost(part)} for {part['model']}" for part in chat["costs"])
+    for loss in chat["cache_losses"]:
+        price = f", {_cost(loss)}" if _has_price(loss) else ""
+        yield f"lost the cache{price}: {CAUSES[loss['cause']].words}"
+
+
 def _loss_table(losses: list[JsonObject]) -> list[str]:
-    rows = [[CAUSES[loss["cause"]], f"{loss['requests']:,}", f"{loss['tokens']:,}", _cost(loss)] for loss in losses]
+    rows = [
+        [CAUSES[loss["cause"]].words, f"{loss['requests']:,}", f"{loss['tokens']:,}", _cost(loss)] for loss in losses
+    ]
     heads = ["Why the context cache was lost", "Requests", "Tokens", "Extra cost"]
     return ["", *_table(heads, rows, text_columns=1)] if rows else []
 
@@ -100,15 +119,15 @@ def _notes(report: JsonObject, settings: Settings) -> list[str]:
     ]
     if total["estimated"]:
         notes.append(
-            f"~ {total['estimated']:,} request(s) ended without usage, as a stopped answer does."
-            f" Their tokens are estimated, and add ${total['estimated_cost_usd']:.4f}."
+            f"~ {counted(total['estimated'], 'request')} ended without usage, as a stopped answer does."
+            f" Those tokens are estimated, and add ${total['estimated_cost_usd']:.4f}."
         )
     if total["refused"]:
         notes.append(
-            f"The proxy itself refused {total['refused']:,} request(s) and sent nothing. They count as failed."
+            f"The proxy itself refused {counted(total['refused'], 'request')} and sent nothing. That counts as failed."
         )
     if total["unpriced"]:
-        notes.append(f"{total['unpriced']:,} request(s) used a model without a price; prices_path can add one.")
+        notes.append(f"{counted(total['unpriced'], 'request')} used a model without a price; prices_path can add one.")
     if settings.daily_budget_usd:
         today = datetime.now().date().isoformat()
         spent = sum(row["cost_usd"] for row in report["days"] if row["day"] == today)

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from ..chat import Caller
-from ..errors import ProxyError, SetupError, config_command
+from ..errors import ProxyError, SetupError, command, config_command
 from ..settings.routes import routes_of
 from ..settings.schema import Settings
 from ..system.files import beside, create_private
@@ -18,20 +18,28 @@ from ..system.jsontext import utf8
 
 log = logging.getLogger(__name__)
 
+# Each is kept in a file beside the store. The claim's file keeps the name under which users already have it.
 HIDDEN_TOKEN = "the token that `deepseek-cursor-proxy status` shows"
+_CLAIM, _TOKEN, _PAGE_SECRET = "owner", "token", "page"
 _LOOPBACK_NAME = r"(?:localhost|127(?:\.[0-9]{1,3}){3}|\[::1\])(?::[0-9]+)?"
 _FORWARDING_HEADER = re.compile(
     r"x-forwarded-|forwarded$|via$|x-real-ip$|true-client-ip$|cf-|cdn-loop$|tailscale-", re.IGNORECASE
 )
 
 
-def is_local(peer: str, headers: Headers) -> bool:
-    """A tunnel connects from loopback too, and so does a web page in the user's browser."""
+def is_forwarded(headers: Headers, http_version: str) -> bool:
+    """Whether a tunnel or a reverse proxy passed the request on. Unless told otherwise, nginx adds no header that
+    says so, but it speaks HTTP/1.0, which clients no longer do.
+    """
+    return http_version == "HTTP/1.0" or any(map(_FORWARDING_HEADER.match, headers.keys()))
+
+
+def is_loopback(peer: str, headers: Headers) -> bool:
+    """The peer's address is not enough, because any site can have the user's browser connect from loopback."""
     return (
         ip_address(peer.removeprefix("::ffff:")).is_loopback
         and bool(re.fullmatch(_LOOPBACK_NAME, ",".join(headers.get_all("Host", [])).strip(), re.IGNORECASE))
         and all(re.fullmatch(f"https?://{_LOOPBACK_NAME}", origin) for origin in headers.get_all("Origin", []))
-        and not any(map(_FORWARDING_HEADER.match, headers.keys()))
     )
 
 
@@ -41,12 +49,17 @@ def presented_key(headers: Headers) -> str:
 
 
 def reset(store: Path) -> None:
-    for name in ("owner", "token"):
+    for name in (_CLAIM, _TOKEN, _PAGE_SECRET):
         beside(store, name).unlink(missing_ok=True)
 
 
 def stored_token(store: Path) -> str:
-    return _read(beside(store, "token"))
+    return _read(beside(store, _TOKEN))
+
+
+def hidden_token() -> str:
+    """The words that stand for the token wherever it must not be written."""
+    return f"the token that {command('status')} shows"
 
 
 def _digest(key: str) -> str:
@@ -64,79 +77,100 @@ def _refusal(message: str) -> ProxyError:
 
 
 class Gate:
-    """Admits callers. Its state is in files that are read on each use, so --reset-access reaches a running proxy."""
+    """Says who a caller is, and turns away those who could use no route. `Route.api_key_for` decides the rest.
+
+    Its state is in files that are read on each use, so --reset-access reaches a running proxy.
+    """
 
     def __init__(self, settings: Settings, earlier: "Gate | None" = None) -> None:
-        self._holds_main_key = bool(settings.held_key)
-        self._holds_any_key = bool(settings.held_key or settings.added)
-        self._allowed = [_digest(token) for token in settings.access_token]
         main, *added = routes_of(settings).values()
-        self._foreign = [_digest(key) for route in added if (key := route.held_key) and route.host != main.host]
-        self.uses_token = self._holds_any_key and not self._allowed
-        self._claim_file = beside(settings.reasoning_content_path, "owner")
-        self._token_file = beside(settings.reasoning_content_path, "token")
-        self._unwritten_claim: str = earlier._unwritten_claim if earlier else ""
+        self._store = settings.reasoning_content_path
+        self._holds_main_key = bool(settings.held_key)
+        self._main_key = [_digest(settings.held_key)] if settings.held_key else []
+        self._added_keys = [_digest(key) for one in added if (key := one.held_key) and one.host != main.host]
+        self._allowed = [_digest(token) for token in settings.access_token]
+        self._is_own_server = main.is_own_server
+        self._trusts_local_programs = settings.backend == "cursor"  # cursorpipe's clients send no key.
+        self._unwritten: dict[str, str] = earlier._unwritten if earlier else {}
+        self.uses_token = bool(self._holds_main_key or added or self._is_own_server) and not self._allowed
 
     def token(self) -> str | None:
-        """What callers from outside send to use the keys that the proxy holds, unless access_token is set."""
+        """What callers send to use the keys that the proxy holds, or an own server, unless access_token is set."""
         if not self.uses_token:
             return None
+        file = beside(self._store, _TOKEN)
         try:
-            return _read(self._token_file) or _write_once(self._token_file, f"dcp-{secrets.token_hex(20)}")
+            return _read(file) or _write_once(file, f"dcp-{secrets.token_hex(20)}")
         except OSError as error:
-            raise SetupError(
-                f"Cannot keep a token in {self._token_file}: {error.strerror}. Set access_token."
-            ) from None
+            raise SetupError(f"Cannot keep a token in {file}: {error.strerror}. Set access_token.") from None
+
+    def page_link(self, address: str) -> str:
+        """Opens the status page, and nothing else. A browser sends what follows the # to no server."""
+        secret = self._kept(_PAGE_SECRET) or self._keep(_PAGE_SECRET, secrets.token_hex(16))
+        return f"http://{address}/status#{secret}"
+
+    def opens_page(self, key: str) -> bool:
+        return bool(key) and _is_among(key, [_digest(self._kept(_PAGE_SECRET))])
 
     def key_to_enter(self, provider: str, is_shown: bool) -> str:
-        """Words for what a client takes as its API key. The status page never shows the token itself."""
+        """Words for what a client takes as its API key. Only a terminal is shown the token itself."""
+        if self._allowed and (self._holds_main_key or self._is_own_server):
+            return "one from the access_token setting"
         if self._allowed:
-            return (
-                "one from the access_token setting"
-                if self._holds_main_key
-                else f"your {provider} API key, which the access_token setting must list"
-            )
-        if not self._holds_any_key:
+            return f"your {provider} API key, which the access_token setting must list"
+        if not self.uses_token:
             return f"your {provider} API key"
-        token = self.token() if is_shown else HIDDEN_TOKEN
-        if self._holds_main_key:
-            return f"{token} (on this machine, any key will do)"
+        token = str(self.token()) if is_shown else hidden_token()
+        if self._trusts_local_programs:
+            return f"{token} (a program on this machine needs none)"
+        if self._holds_main_key or self._is_own_server:
+            return token
         return (
-            f"your {provider} API key. From outside, the added providers need this instead: {token}"
+            f"your {provider} API key. The added providers need this instead: {token}"
             f" (to keep {provider} and your open chats with it, first run {config_command('api_key')})"
         )
 
-    def admit(self, caller: Caller, is_model_list: bool = False) -> Caller:
+    def admit(self, caller: Caller, is_model_list: bool = False, is_web_page: bool = False) -> Caller:
         """The caller with what they may do. It raises if that is nothing."""
         key = caller.presented_key
         # The token is never forwarded, not even after the key that it stood for has been removed. Nor is the key
         # of an added provider, which people also enter in their client.
-        is_token = bool(key) and _is_among(key, [_digest(_read(self._token_file))])
-        is_withheld = self._holds_main_key or is_token or _is_among(key, self._foreign)
+        is_token = bool(key) and _is_among(key, [_digest(self._kept(_TOKEN))])
+        is_withheld = self._holds_main_key or is_token or _is_among(key, self._added_keys)
         caller = caller._replace(forwarded_key="" if is_withheld else key)
         if self._allowed:
             if not _is_among(key, self._allowed):
+                is_forwarded_key = not (self._holds_main_key or self._is_own_server)
                 advice = (
-                    "Use one as the API key."
-                    if self._holds_main_key
-                    else "Add your DeepSeek key to it, or set api_key too."
+                    "Add your API key to it, or set api_key too." if is_forwarded_key else "Use one as the API key."
                 )
                 raise _refusal(f"This proxy accepts only the keys in its access_token setting. {advice}")
-        elif caller.is_local or is_token:
-            pass
-        elif self._holds_main_key:
-            raise _refusal("From outside, the API key must be the token that `deepseek-cursor-proxy status` shows.")
-        elif not (claim := self._claim()) or is_model_list:  # Watchdog scripts ask for the list, with any key.
-            return caller._replace(may_spend=False, is_proven=False)
-        elif _is_among(key, [claim]):
-            return caller._replace(may_spend=False)  # Having answered once at the provider proves nothing more.
-        else:
-            raise _refusal(
-                "This proxy's public URL belongs to another API key: the first one that was answered through it."
-                f" To share the proxy, its owner lists everyone's keys with {config_command('access_token')}."
-                " If you are the owner and have changed your key, run `deepseek-cursor-proxy --reset-access` once."
-            )
-        return caller
+            return caller
+        if is_token or (self._trusts_local_programs and caller.is_local and not is_web_page):
+            return caller
+        if self._is_own_server and not caller.is_local:
+            # Not even the held key will do, because for such a server it is often a word that anyone can guess.
+            advice = "" if self._holds_main_key else f" If the server checks a key, run {config_command('api_key')}."
+            raise _refusal(f"From outside, your own server needs {hidden_token()} as the API key.{advice}")
+        if _is_among(key, self._main_key):
+            return caller
+        if self._holds_main_key:
+            raise _refusal(f"This proxy holds an API key, so a client must send {hidden_token()} as its API key.")
+        return self._admit_with_own_key(caller._replace(may_spend=False), is_model_list)
+
+    def _admit_with_own_key(self, caller: Caller, is_model_list: bool) -> Caller:
+        if caller.is_local:
+            return caller
+        claim = self._kept(_CLAIM)
+        if not claim or is_model_list:  # Watchdog scripts ask for the list, with any key.
+            return caller._replace(is_proven=False)
+        if _is_among(caller.presented_key, [claim]):
+            return caller
+        raise _refusal(
+            "Another API key has claimed this proxy's public URL: the first one that was answered through it."
+            f" To share the proxy, list everyone's keys with {config_command('access_token')}."
+            f" If the proxy is yours and you have changed your key, run {command('--reset-access')} once."
+        )
 
     def check_key(self, caller: Caller) -> None:
         """A chat needs an API key that can be forwarded, unless the proxy holds one."""
@@ -154,19 +188,20 @@ class Gate:
 
     def note_answered(self, caller: Caller) -> None:
         """The first key that works from outside claims the public URL."""
-        if caller.is_proven or self._claim():
-            return
-        try:
-            _write_once(self._claim_file, _digest(caller.presented_key))
-        except OSError as error:
-            self._unwritten_claim = _digest(caller.presented_key)
-            log.warning(
-                "Cannot write %s (%s), so its key is remembered for this run only.", self._claim_file, error.strerror
-            )
-        log.info("From outside, only the API key just used is accepted from now on. --reset-access undoes that.")
+        if not (caller.is_proven or self._kept(_CLAIM)):
+            self._keep(_CLAIM, _digest(caller.presented_key))
+            log.info("From outside, only the API key just used is accepted from now on. --reset-access undoes that.")
 
-    def _claim(self) -> str:
-        return _read(self._claim_file) or self._unwritten_claim
+    def _kept(self, name: str) -> str:
+        return _read(beside(self._store, name)) or self._unwritten.get(name, "")
+
+    def _keep(self, name: str, value: str) -> str:
+        file = beside(self._store, name)
+        try:
+            return _write_once(file, value)
+        except OSError as error:
+            log.warning("Cannot write %s (%s), so it is remembered for this run only.", file, error.strerror)
+            return self._unwritten.setdefault(name, value)
 
 
 def _read(path: Path) -> str:

@@ -14,8 +14,7 @@ from ..settings.schema import Settings
 from ..store import Database, StoreUnavailable
 from ..system.files import beside
 from ..system.limits import Limits
-from ..usage.accountant import Accountant
-from ..usage.activity import Activity
+from ..usage.accountant import Accountant, Activity
 from ..usage.ledger import Ledger
 from .access import Gate
 from .handler import Handler
@@ -35,9 +34,10 @@ class Proxy:
             self.database = parts.enter_context(closing(Database(store, limits.store_lock)))
             _import_original(self.database)
             self._ledger = Ledger(self.database, limits.clock)
-            self._activity = Activity(self._ledger, beside(store, f"cursor-{settings.port}"))
+            self.activity = Activity(self._ledger, beside(store, f"cursor-{settings.port}"))
             self._in_progress: InProgress = {}
             self._limits = limits
+            self._earlier: list[tuple[Settings, float]] = []  # Each with the time until which its bounds still hold.
             service = self._service(settings, None)
             self._backend = service.backend
             parts.callback(lambda: self._backend.close())
@@ -54,8 +54,13 @@ class Proxy:
 
     def apply(self, settings: Settings) -> None:
         """Serve new requests with these settings, or raise a SetupError and change nothing."""
-        self.server.service = self._service(settings, self.service)
-        self._backend = self.service.backend
+        earlier, wait = self.service.settings, self._limits.lowered_limit
+        service = self._service(settings, self.service)
+        self._earlier.append((earlier, self._limits.clock() + wait))
+        self.server.service, self._backend = service, service.backend
+        self.activity.forget_refusals()
+        if _loosest_bounds([earlier, settings]) != _loosest_bounds([settings]):
+            log.info("The store's lower limit erases nothing for %d minutes, or until a restart.", wait / 60)
 
     def open_tunnel(self, announce: Callable[[str, bool], None]) -> None:
         from .tunnels.supervisor import Tunnel  # Imported once we are listening, to start sooner.
@@ -63,7 +68,7 @@ class Proxy:
         settings, server = self.service.settings, self.server
         target = Target(server.address, server.port, settings.reasoning_content_path)
         tunnel = self._parts.enter_context(closing(Tunnel(settings.tunnel, settings.ngrok_url, target, announce)))
-        server.tunnel_state = lambda: tunnel.state
+        self.activity.tunnel_state = lambda: tunnel.state
 
     def close(self, is_impatient: Callable[[], bool] = lambda: False) -> None:
         with self._parts:
@@ -74,16 +79,13 @@ class Proxy:
 
     def _service(self, settings: Settings, earlier: Service | None) -> Service:
         """The backend comes last, because only it has something to undo if another part refuses the settings."""
-        accountant = Accountant(settings, self._ledger, self._activity)
+        accountant = Accountant(settings, self._ledger, self.activity)
         gate = Gate(settings, earlier.gate if earlier else None)
         gate.token()
         hosts.note(settings, offer_of(settings).routes.values())
-        restorer = Restorer(self._replies(settings), settings, self._in_progress)
+        restorer = Restorer(ReplyStore(self.database, *_loosest_bounds([settings])), settings, self._in_progress)
         restorer.note_held_key()
         return Service(settings, self._limits, restorer, accountant, gate, earlier)
-
-    def _replies(self, settings: Settings) -> ReplyStore:
-        return ReplyStore(self.database, settings.reasoning_cache_max_age_seconds, settings.reasoning_cache_max_rows)
 
     def _tidy_regularly(self, interval: float) -> None:
         self._tidy()
@@ -91,11 +93,21 @@ class Proxy:
             self._tidy()
 
     def _tidy(self) -> None:
-        service = self.service
+        service, now = self.service, self._limits.clock()
+        max_age, max_rows = _loosest_bounds([service.settings, *(one for one, until in self._earlier if now < until)])
         with suppress(StoreUnavailable):  # Requests report it, and the next round tries again.
-            self._replies(service.settings).tidy()
-            self._ledger.tidy(service.settings.reasoning_cache_max_age_seconds)
+            ReplyStore(self.database, max_age, max_rows).tidy()
+            self._ledger.tidy(max_age)
+            if not service.settings.chat_titles:
+                self._ledger.clear_titles()
             service.restorer.note_held_key()
+
+
+def _loosest_bounds(all_settings: list[Settings]) -> tuple[int, int]:
+    """The greatest age and number of replies that any of these settings allows. 0 is no bound."""
+    ages = [settings.reasoning_cache_max_age_seconds for settings in all_settings]
+    rows = [settings.reasoning_cache_max_rows for settings in all_settings]
+    return max(ages) if all(ages) else 0, max(rows) if all(rows) else 0
 
 
 def _import_original(database: Database) -> None:

@@ -13,13 +13,13 @@ from urllib.parse import unquote
 from ..chat import Caller, Profile
 from ..clients import profiles
 from ..clients.replies import error_json, model_json
-from ..errors import ClientLeft, ProxyError
+from ..errors import ClientLeft, ProxyError, command
 from ..pipeline import Incoming, as_proxy_error
 from ..system.cancellation import Cancellation
 from ..system.jsontext import utf8
 from ..system.terminal import redact
-from . import access, framing
-from .connection import JSON, response_head
+from . import access
+from .connection import JSON, HeadReader, declared_length, has_body, read_body, response_head
 from .listener import Server
 from .status import state as status
 
@@ -91,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
         self._has_unread_body = self._wants_continue = self._is_answered = False
         self._common_headers: dict[str, str] = {}
         if self.client.wait_for_request():
-            self.rfile = framing.HeadReader(self.client.reader)
+            self.rfile = HeadReader(self.client.reader)
             try:
                 super().handle_one_request()
             except ProxyError as error:
@@ -116,12 +116,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def serve(self) -> None:
         self.service = self.server.service
-        self._has_unread_body = framing.has_body(self.headers)
+        self._has_unread_body = has_body(self.headers)
         self._common_headers = dict(_CORS_HEADERS if self.service.settings.cors else {})
         # The query is dropped before anything is logged, because some clients put their key there.
         path = re.sub(r"^https?://[^/]*", "", self.path.partition("?")[0])
         endpoint, self._label = find_endpoint(path), f"{self.command} {path[:200]}"
-        is_local = access.is_local(self.client_address[0], self.headers)
+        self._is_forwarded = access.is_forwarded(self.headers, self.request_version)
+        self._uncounted_requests = 1
+        is_local = not self._is_forwarded and access.is_loopback(self.client_address[0], self.headers)
         self._caller = Caller(
             access.presented_key(self.headers), "", is_local, origin="" if is_local else self._own_url()
         )
@@ -137,6 +139,7 @@ class Handler(BaseHTTPRequestHandler):
             self.client.is_busy = self.client.is_unproven = False
         if self._has_unread_body:
             self.client.linger()
+        self._count_traffic()
 
     do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = serve
 
@@ -144,7 +147,7 @@ class Handler(BaseHTTPRequestHandler):
         service, method = self.service, "GET" if self.command == "HEAD" else self.command
         if method == "OPTIONS":
             return self._send(204, b"", JSON, {"Allow": "GET, POST, OPTIONS"})
-        if endpoint.name == "home" and method == "GET" and self._caller.is_local:
+        if endpoint.name == "home" and method == "GET" and not self._is_forwarded:
             return self._send(302, b"", JSON, {"Location": "/status"})
         if not endpoint.methods:
             here = f"The Base URL is {self._own_url()}/v1 and chats go to /v1/chat/completions."
@@ -156,44 +159,59 @@ class Handler(BaseHTTPRequestHandler):
             raise ProxyError(405, "method_not_allowed", f"Use {allowed} here.", headers={"Allow": allowed})
         if endpoint.name == "healthz":
             alive = {"ok": True, "status": "ok", "service": "deepseek-cursor-proxy", "run_id": self.server.run_id}
-            return self._send_json(200, alive)
+            return self._send_json(200, alive | {"through_funnel": "Tailscale-Funnel-Request" in self.headers})
         if endpoint.name == "health":
             health = service.health()
             return self._send_json(200 if health["status"] == "ok" else 503, health)
         if endpoint.name == "status":
-            self._common_headers = status.HEADERS  # These replace the CORS headers, which the page must never get.
-            if not (self._caller.is_local or self._has_run_secret()):
-                raise ProxyError(403, "access_denied", "The status page opens only on the proxy's own machine.")
-            return self._send(200, *status.resource(endpoint.argument, self.server, service, self._own_url()))
+            return self._serve_status(endpoint.argument)
         if endpoint.name == "stop":
             return self._serve_stop()
         request_id = self._header("X-Request-ID")
         self._common_headers["X-Request-ID"] = request_id if _ECHOED_ID.fullmatch(request_id) else secrets.token_hex(16)
-        self._caller = service.gate.admit(self._caller, is_model_list=endpoint.name == "models")
+        self._caller = service.gate.admit(self._caller, endpoint.name == "models", "Origin" in self.headers)
         if endpoint.name == "models":
             return self._serve_models(endpoint.argument)
         if endpoint.name == "sessions":
-            if not service.bridge:
-                raise ProxyError(
-                    404, "not_found", "Only the Cursor backend has sessions. Send the whole chat each time."
-                )
-            return self._send_json(
-                *service.bridge.serve_sessions(self._caller, method, endpoint.argument, self._read_body)
-            )
+            return self._serve_sessions(method, endpoint.argument)
         self._serve_chat(endpoint.argument)
 
+    def _count_traffic(self) -> None:
+        """Add what has passed since the last call to the tunnel's meter."""
+        size, tunnel = self.client.take_traffic(), self.service.settings.tunnel
+        if self._is_forwarded and tunnel != "none":
+            self.service.accountant.ledger.add_traffic(tunnel, size, self._uncounted_requests)
+        self._uncounted_requests = 0
+
+    def _serve_status(self, name: str) -> None:
+        self._common_headers = status.HEADERS  # These replace the CORS headers, which the page must never get.
+        if self._is_forwarded:
+            raise ProxyError(403, "access_denied", "The status page does not open through a tunnel or a reverse proxy.")
+        if name in status.FILES:
+            return self._send(200, *status.file(name))
+        if self._has_run_secret() or self.service.gate.opens_page(self._caller.presented_key):
+            return self._send_json(200, status.state(self.server, self.service, self._own_url(), name == "chats.json"))
+        # An open page asks every second, so this refusal is not recorded.
+        message = f"Open the link that {command('status')} prints. From then on, this address works in that browser."
+        self.send_failure(ProxyError(403, "access_denied", message), profiles.UNKNOWN)
+
+    def _serve_sessions(self, method: str, session_id: str) -> None:
+        if not self.service.bridge:
+            raise ProxyError(404, "not_found", "Only the Cursor backend has sessions. Send the whole chat each time.")
+        self._send_json(*self.service.bridge.serve_sessions(self._caller, method, session_id, self._read_body))
+
     def _has_run_secret(self) -> bool:
-        """Our commands read it from a private file. They do not count as local if `host` is a network address."""
+        """Our commands read it from a private file."""
         return hmac.compare_digest(utf8(self._caller.presented_key), self.server.stop_secret.encode())
 
     def _serve_stop(self) -> None:
         if not self._has_run_secret():
-            raise ProxyError(403, "access_denied", "Only `deepseek-cursor-proxy stop` on its machine stops the proxy.")
+            raise ProxyError(403, "access_denied", f"Only {command('stop')} on its machine stops the proxy.")
         self._send_json(200, {"ok": True})
         self.server.is_asked_to_stop = True
 
     def _serve_models(self, name: str) -> None:
-        models = {model.id: model_json(model) for model in self.service.backend.models()}
+        models = {model.id: model_json(model) for model in self.service.backend.models(self._caller)}
         if name and name not in models:
             raise ProxyError(404, "model_not_found", f"The proxy lists no such model. It has: {', '.join(models)}.")
         self._send_json(200, models[name] if name else {"object": "list", "data": list(models.values())})
@@ -202,7 +220,7 @@ class Handler(BaseHTTPRequestHandler):
         service = self.service
         self.client.is_busy = True
         if self.server.is_stopping:
-            raise ProxyError(503, "shutting_down", "The proxy is shutting down. Start it again, then resend.")
+            raise ProxyError(503, "shutting_down", f"The proxy is shutting down. Run {command('start')}, then resend.")
         session_id = self._header("X-Cursor-Session-ID")
         session_id = session_id if session_id and service.bridge else ""
         if session_id and not _ECHOED_ID.fullmatch(session_id):
@@ -215,14 +233,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def _read_body(self) -> bytes:
         limit = self.service.settings.max_request_body_bytes
-        length = framing.declared_length(self.headers, limit)
+        length = declared_length(self.headers, limit)
         with self.client.reading_body():
             if not self._caller.is_proven:
                 self.server.admit_unproven(self.client)
             if self._wants_continue:
                 self.client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-            body = framing.read_body(self.client.reader, length, limit)
+            body = read_body(self.client.reader, length, limit)
         self._has_unread_body = False
+        self._count_traffic()  # The answer may take minutes, and the proxy may be killed meanwhile.
         return body
 
     def answering(self, stream: bool) -> AbstractContextManager[Cancellation]:

@@ -16,11 +16,11 @@ from typing import Any
 
 from ..clients import profiles
 from ..clients.replies import error_json
-from ..errors import ProxyError, SetupError
+from ..errors import ProxyError, SetupError, command, counted
 from ..settings.schema import Settings
 from ..system.cancellation import wait_until
 from ..system.connections import ask_locally
-from ..system.jsontext import JsonObject, encode
+from ..system.jsontext import encode
 from ..system.limits import Limits
 from ..system.network import local_address
 from .connection import JSON, ClientConnection, response_head
@@ -28,7 +28,6 @@ from .service import Service
 
 log = logging.getLogger(__name__)
 
-_NO_TUNNEL = {"kind": "none", "state": "off", "url": "", "problem": ""}
 _WINDOWS_ACCESS_DENIED = 10013
 _LAST_WAIT_SECONDS = 3  # For an interrupted request to notice it, store its reply and tell its client.
 
@@ -47,7 +46,6 @@ class Server(ThreadingHTTPServer):
         self.run_id = secrets.token_hex(8)  # Lets a command see that an address leads to this very process.
         self.stop_secret = secrets.token_hex(16)  # `stop` reads it from a file that only this user can read.
         self.is_asked_to_stop = self.is_stopping = False
-        self.tunnel_state: Callable[[], JsonObject] = lambda: _NO_TUNNEL
         self.settings_problem = ""  # Why the config file, as it is now, does not apply.
         self.clients: dict[socket.socket, ClientConnection] = {}
         self._refused: list[tuple[socket.socket, float]] = []
@@ -75,13 +73,15 @@ class Server(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
         if running := self._count_busy():
-            log.info("Waiting for %d running answer(s). Press Ctrl-C again to end them.", running)
+            log.info("Waiting for %s. Press Ctrl-C again to stop at once.", counted(running, "running answer"))
         wait_until(lambda: not self._count_busy() or is_impatient(), self.limits.shutdown_grace)
         for client in self.clients.copy().values():
             client.interrupt(ProxyError(503, "shutting_down", "The proxy was stopped before the answer ended."))
         wait_until(lambda: not self._count_busy(), _LAST_WAIT_SECONDS)
         for client in self.clients.copy().values():
             client.hang_up()
+        # Any request is accounted for after its answer, even one that was refused, and that needs the store open.
+        wait_until(lambda: not self.clients, _LAST_WAIT_SECONDS)
         self._has_stopped.set()
 
     def admit_unproven(self, newcomer: ClientConnection) -> None:
@@ -164,8 +164,8 @@ def cannot_listen(settings: Settings, error: OSError) -> SetupError:
         address = local_address(settings.host, settings.port)
         if ask_locally(address, "/healthz").get("service") == "deepseek-cursor-proxy":
             return SetupError(
-                f"The proxy is already running, at http://{address}/status. `deepseek-cursor-proxy status` shows what"
-                " to enter in Cursor, and `deepseek-cursor-proxy stop` stops it. A second one needs another --port."
+                f"The proxy is already running, at http://{address}/status. {command('status')} shows what"
+                f" to enter in Cursor, and {command('stop')} stops it. A second one needs another --port."
             )
         return SetupError(
             f"Port {settings.port} is already in use. Stop the program that has it, or choose another with --port."

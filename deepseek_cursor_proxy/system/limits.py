@@ -16,7 +16,7 @@ class Limits(NamedTuple):
     """The limits that tests shrink, and the clock that they set. Waits are in seconds."""
 
     connections: int = 512
-    unproven_requests: int = 4  # From outside, until an API key owns the public URL. Each may hold a whole body.
+    unproven_requests: int = 4  # From outside, until an API key has claimed the public URL. Each may hold a whole body.
     idle: float = 120  # Longer than the 90 s for which cloudflared keeps a connection.
     request_head: float = 20
     request_body: float = 600  # 48 MiB at 80 kB/s.
@@ -27,5 +27,6 @@ class Limits(NamedTuple):
     retry_budget: float = 15
     store_lock: float = 2
     tidy_interval: float = 5
+    lowered_limit: float = 3600  # Until a lower bound on the store applies. An editor may save half a number.
     shutdown_grace: float = 20
     clock: Callable[[], float] = time.time  # Of the accounts and the budget.

@@ -1,12 +1,16 @@
 """The `daily_budget_usd` setting. The store knows what was spent, so it holds across restarts and between proxies."""
 
+import json
 import logging
 from contextlib import suppress
 
-from ..errors import ProxyError, config_command
+from ..errors import ProxyError, command, config_command
+from ..models.plan import Plan
+from ..models.providers import CURSOR
 from ..store import StoreUnavailable
 from .costs import dollars
-from .ledger import Entry, Ledger
+from .ledger import Ledger
+from .prices import Prices, is_subscription
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +24,6 @@ class Budget:
         self._limit = limit_usd
         self._ledger = ledger
         self._warned_on = ""
-        self._unpriced_models: set[str] = set()
 
     def check(self) -> None:
         try:
@@ -38,21 +41,29 @@ class Budget:
                 " The status page shows where the money went.",
             )
 
-    def warn_after(self, entry: Entry) -> None:
-        """Log each warning once: for a model without a price, and for a day that nears the limit."""
-        if entry.is_unpriced and entry.model not in self._unpriced_models:
-            self._unpriced_models.add(entry.model)
-            log.warning(
-                "daily_budget_usd does not count this request, because %s has no price. Add one with prices_path.",
-                entry.model,
-            )
+    def warn_if_near(self) -> None:
+        """It warns once a day."""
+        today = self._ledger.today()
         with suppress(StoreUnavailable):  # The next request's check reports it.
-            if (
-                self._warned_on != self._ledger.today()
-                and (spent := self._ledger.spent_today()) >= WARNING_SHARE * self._limit
-            ):
-                self._warned_on = self._ledger.today()
+            if self._warned_on != today and (spent := self._ledger.spent_today()) >= WARNING_SHARE * self._limit:
+                self._warned_on = today
                 log.warning(
                     "Today has cost %s, which is %d%% of daily_budget_usd (%s). From 100%% on, requests are refused.",
                     *(dollars(spent), 100 * spent / self._limit, dollars(self._limit)),
                 )
+
+
+def check_price(plan: Plan, prices: Prices) -> None:
+    """A budget cannot hold if a model that costs money is not counted."""
+    route, label = plan.route, plan.label
+    is_paid = not (is_subscription(route, plan.request.caller) or route.is_own_server or route.provider is CURSOR)
+    if not is_paid or route.provider.reports_cost or prices.has(route, plan.model):
+        return
+    example = json.dumps({"models": {label: {"peak": {"cache_hit": 0.1, "cache_miss": 1, "output": 4}}}})
+    raise ProxyError(
+        402,
+        "no_price",
+        f"The daily budget cannot count {label}, because it has no price. Nothing was sent to it. Write its USD for a"
+        f" million tokens into a file, in the form `{example}`, and run {config_command('prices_path', 'FILE')}, or"
+        f" {command('restart')} if that is set already. Or end the budget: {config_command('daily_budget_usd', '0')}.",
+    )

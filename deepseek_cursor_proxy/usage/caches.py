@@ -21,20 +21,28 @@ from ..system.jsontext import utf8
 from .costs import CACHE_STEP, Charge
 from .ledger import Ledger, Loss, Step
 
-# Each cause of a lost cache, and its words for the user. The names are stored, and are fields of `stats --json`.
+
+class Cause(NamedTuple):
+    brief: str  # It follows "$0.20 extra for".
+    words: str
+
+
+# Each cause of a lost cache. The names are stored, and are fields of `stats --json`.
 CAUSES = {
-    "model": "the model or its provider changed",
-    "api_key": "the API key changed",
-    "user_id": "the request's user_id changed",
-    "effort": "the effort changed, or thinking was switched on or off",
-    "system": "the system text changed, as it does with Plan mode or new rules",
-    "tools": "the tools changed, as they do with a mode or an MCP server",
-    "context": "the context was full, so the oldest reasoning was left out",
-    "edit": "an earlier message changed",
-    "summary": "the chat was summarised or shortened",
-    "provider": "nothing changed, but the provider no longer had it",
-    "unknown": "the cause is unknown, because an earlier release ran the step before",
+    "model": Cause("another model", "the model or its provider changed"),
+    "api_key": Cause("another API key", "the API key changed"),
+    "user_id": Cause("another user id", "the request's user_id changed"),
+    "effort": Cause("a change of effort", "the effort changed, or thinking was switched on or off"),
+    "system": Cause("a new mode or rules", "the system text changed, as it does with Plan mode or new rules"),
+    "tools": Cause("a change of tools", "the tools changed, as they do with a mode or an MCP server"),
+    "context": Cause("a full context", "the context was full, so the oldest reasoning was left out"),
+    "edit": Cause("an edited message", "an earlier message changed"),
+    "summary": Cause("a summary", "the chat was summarised or shortened"),
+    "provider": Cause("an expired cache", "nothing changed, but the provider no longer had it"),
+    "unknown": Cause("a lost cache", "the cause is unknown, because an earlier release ran the step before"),
 }
+# The words for each kind of request that is not a user's own chat.
+KINDS = {"subagent": "sub-agent", "summary": "summary", "key_check": "key check", "errand": "errand"}
 
 _REMEMBERED_STEPS = 256  # A step takes 4 bytes for each message.
 _SMALLEST_LOSS = 1000  # In tokens. Less than this costs a tenth of a cent at most.
@@ -44,24 +52,8 @@ _ROLES = {"user": "a user message", "assistant": "a turn", "tool": "a tool's res
 _OPENING = ("model", "api_key", "user_id", "effort", "system", "tools", "context")
 _MESSAGES = slice(len(_OPENING) * STEP_SIZE, None)
 _TITLE_CHARS = 60
-_FOLDER = re.compile(r"(?im)^[ \t-]*(?:workspace path|(?:current |primary )?working directory):[ \t]*([^\n<]{1,500})")
-
-
-class Link(NamedTuple):
-    """Where a request stands in its chat."""
-
-    chat: str
-    first_turn: bytes  # Hashes of the chat's oldest known turn, and of this request's reply.
-    turn: bytes
-    prompt: bytes = b""
-    paid_before: int = 0  # The `paid_tokens` of the step before.
-    cause: str = ""  # What is to blame if those tokens miss the cache.
-    detail: str = ""
-
-    @property
-    def cached_prompt(self) -> int:
-        """The tokens that should be in the cache, as far as the proxy can know."""
-        return self.paid_before if self.cause in ("provider", "unknown") else 0
+_CURSORS_SUMMARY = "[Previous conversation summary]"
+_FOLDER = r"(?im)^[ \t-]*(?:workspace path|(?:current |primary )?working directory):[ \t]*([^\n<]{1,500})"
 
 
 class Chats:
@@ -71,25 +63,29 @@ class Chats:
         self._steps: deque[Step] = deque(maxlen=_REMEMBERED_STEPS)  # Newest first.
         self._ledger = ledger
 
-    def link(self, attempt: Attempt, restoration: Restoration, now: float) -> Link:
+    def place(self, attempt: Attempt, restoration: Restoration, now: float) -> tuple[Step, Step]:
+        """The step before this attempt, which is empty in a new chat, and the attempt's own.
+
+        Until `remember`, the `paid_tokens` of its own are those that should be in the cache, as far as we can know.
+        """
         if not restoration.located:  # The Cursor backend matches no turns, but has sessions.
             mark = _digest(Message("session", attempt.plan.request.session_id or secrets.token_hex(8)))
             known = self._ledger.last_step(mark, mark)
-            return Link(known.chat if known else secrets.token_hex(4), mark, mark)
+            return Step(), Step(known.chat if known else secrets.token_hex(4), mark, mark)
         prompt, turn = _prompt_of(attempt, restoration.located), _digest(stored_turn(attempt.reply, attempt.plan))
         matched = [one.reply.turn for one in restoration.turns if one.reply]
-        oldest = _digest(matched[0]) if matched else turn
-        before = (
-            self._step_that_made(oldest, _digest(matched[-1]), prompt) if matched else self._sent_again(prompt, now)
-        )
-        if before is None:
-            return Link(secrets.token_hex(4), oldest, turn, prompt)
-        cause, detail = _first_change(before, prompt, restoration.messages, now)
-        return Link(before.chat, oldest, turn, prompt, before.paid_tokens, cause, detail)
+        if matched and attempt.plan.request.kind != "summary":  # A summary may quote the chat, but is no step of it.
+            oldest = _digest(matched[0])
+            before = self._step_that_made(oldest, _digest(matched[-1]), prompt) or Step()
+        else:
+            oldest = turn
+            before = self._sent_again(prompt, now) or Step()
+        cached = before.paid_tokens if prompt.startswith(before.prompt) else 0
+        return before, Step(before.chat or secrets.token_hex(4), oldest, turn, now, cached, prompt)
 
-    def remember(self, link: Link, charges: Sequence[Charge], ended_at: float) -> Step:
+    def remember(self, step: Step, charges: Sequence[Charge], ended_at: float) -> Step:
         reported = (charge.tokens.prompt for charge in charges if not charge.is_estimate)
-        step = Step(link.chat, link.first_turn, link.turn, ended_at, next(reported, link.cached_prompt), link.prompt)
+        step = step._replace(ended_at=ended_at, paid_tokens=next(reported, step.paid_tokens))
         self._steps.appendleft(step)
         return step
 
@@ -108,23 +104,25 @@ class Chats:
         return next((step for step in recent if _changes(step.prompt, prompt) == ["effort"]), None)
 
 
-def loss_of(link: Link, charges: Sequence[Charge]) -> Loss | None:
+def loss_of(before: Step, step: Step, charges: Sequence[Charge], messages: Sequence[Message]) -> Loss | None:
     """The tokens that the chat had paid for, and that missed the cache all the same."""
     first = next((charge for charge in charges if charge.reports_hits), None)
     if first is None:
         return None
-    shared = min(link.paid_before, first.tokens.prompt)
+    shared = min(before.paid_tokens, first.tokens.prompt)
     lost = shared - shared % CACHE_STEP - first.tokens.cache_hit
     if lost < _SMALLEST_LOSS:
         return None
-    return Loss(lost, link.cause, CAUSES[link.cause] + (f" ({link.detail})" if link.detail else ""))
+    cause, detail = _first_change(before, step.prompt, messages, step.ended_at)
+    return Loss(lost, cause, CAUSES[cause].words + (f" ({detail})" if detail else ""))
 
 
 def title_of(messages: Sequence[Message], redacted: Callable[[str], str]) -> tuple[str, str]:
     """The first words that the user typed, and the name of the project's folder if the client says it."""
     typed = (typed_words(message._replace(parts=())) for message in messages if message.role == "user")
-    words = " ".join(redacted(next(filter(None, typed), "")[:5000]).split())
-    paths = (_FOLDER.search(message.text) for message in messages[:3] if message.role in ("system", "user"))
+    first = next((words for words in typed if words and _CURSORS_SUMMARY not in words), "")
+    words = " ".join(redacted(first[:5000]).split())
+    paths = (re.search(_FOLDER, message.text) for message in messages[:3] if message.role in ("system", "user"))
     path = redacted(next((found[1] for found in paths if found), ""))
     title = words if len(words) <= _TITLE_CHARS else f"{words[: _TITLE_CHARS - 1].rstrip()}…"
     return title, re.split(r"[/\\]", path.strip().rstrip("/\\"))[-1][:_TITLE_CHARS]

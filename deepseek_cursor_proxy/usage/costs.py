@@ -29,7 +29,7 @@ def charge_of(attempt: Attempt, cached_prompt: int, prices: Prices, at: float) -
         if not attempt.is_billed:
             return None
         charge = _estimated(attempt.plan, cached_prompt, _estimate_messages([attempt.reply.turn()]))
-    price = prices.cost(attempt.plan.route, attempt.plan.model, charge.tokens, at)
+    price = prices.cost(attempt.plan.route, attempt.plan.model, charge.tokens, at, attempt.plan.request.caller)
     return charge._replace(usd=price) if charge.usd is None else charge
 
 

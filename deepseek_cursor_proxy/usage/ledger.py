@@ -1,17 +1,18 @@
-"""Totals in the store: by day and model, by chat, and by the cause of a lost cache. Only figures, hashes and, if the
-user wants them, titles are stored.
+"""Totals in the store: by day and model, by chat, by the cause of a lost cache, and the tunnel's by month.
+
+Only figures, hashes and, if the user wants them, titles are stored.
 """
 
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from ..store import Database, StoreUnavailable
+from ..store import Database, StoreUnavailable, Work
 from ..system.jsontext import JsonObject
 from .costs import Charge, total
 
@@ -19,9 +20,10 @@ MAX_ROWS = 5000  # In each table.
 UNANSWERED = "(unknown model)"
 
 _TOKENS = ("cache_hit_tokens", "cache_miss_tokens", "output_tokens")
-_FORMAT_1_FIGURES = ("requests", "failed", *_TOKENS, "restored", "missing", "unpriced", "cost_usd")
-_FORMAT_2_FIGURES = ("stopped", "refused", "estimated", "estimated_cost_usd")
-_DAY_FIGURES = (*_FORMAT_1_FIGURES, *_FORMAT_2_FIGURES)
+_DAY_FIGURES = (
+    *("requests", "failed", *_TOKENS, "restored", "missing", "unpriced", "cost_usd"),
+    *("stopped", "refused", "estimated", "estimated_cost_usd"),
+)
 _CHAT_FIGURES = ("steps", *_TOKENS, "estimated", "unpriced", "cost_usd", "lost_tokens", "lost_usd")
 _LOSS_FIGURES = ("requests", "tokens", "unpriced", "cost_usd")
 _LAST_STEP = ("first_turn", "last_turn", "last_at", "last_prompt_tokens", "last_prompt")
@@ -37,14 +39,18 @@ def _upsert(table: str, key: str, added: Sequence[str], replaced: Sequence[str] 
     )
 
 
-_ADD_TO_DAY = _upsert("usage", "day, model", _DAY_FIGURES)
+_ADD_TO_DAY = _upsert("usage", "day, model", _DAY_FIGURES, replaced=("provider",))
 _ADD_TO_CAUSE = _upsert("cache_losses", "day, cause", _LOSS_FIGURES)
 _ADD_TO_CHATS_CAUSE = _upsert("chat_losses", "day, chat, cause", _LOSS_FIGURES)
 _ADD_TO_CHAT = _upsert(
-    "chats", "day, chat, model", _CHAT_FIGURES, kept=("client", "provider", "started_at", *_LAST_STEP)
+    "chats", "day, chat, model", _CHAT_FIGURES, kept=("client", "provider", "kind", "started_at", *_LAST_STEP)
 )
+_ADD_TO_MONTH = _upsert("traffic", "month, tunnel", ("bytes", "requests"))
+_OTHER_PROVIDER = "SELECT 1 FROM usage WHERE day = :day AND model = :model AND provider NOT IN ('', :provider)"
 _ROW = "day = :day AND chat = :chat AND model = :model"
-_NOTE_STEP = f"UPDATE chats SET {', '.join(f'{name} = :{name}' for name in _LAST_STEP)} WHERE {_ROW}"
+_NOTE_STEP = (
+    f"UPDATE chats SET {', '.join(f'{name} = :{name}' for name in (*_LAST_STEP, 'context_window'))} WHERE {_ROW}"
+)
 _NOTE_EFFORT = (
     f"UPDATE chats SET efforts = efforts || :effort || ',' WHERE {_ROW}"
     " AND NOT instr(',' || efforts, ',' || :effort || ',')"
@@ -61,12 +67,12 @@ _KEYS = {
 class Step(NamedTuple):
     """What is remembered of one request of a chat."""
 
-    chat: str
-    first_turn: bytes  # Hashes of the chat's oldest known turn, and of this request's reply.
-    turn: bytes
-    ended_at: float
-    paid_tokens: int  # How much of its prompt the provider is known to have read.
-    prompt: bytes  # The hashes that chats.py makes. A step of an earlier release has none.
+    chat: str = ""
+    first_turn: bytes = b""  # Hashes of the chat's oldest known turn, and of this request's reply.
+    turn: bytes = b""
+    ended_at: float = 0
+    paid_tokens: int = 0  # How much of its prompt the provider is known to have read.
+    prompt: bytes = b""  # The hashes that caches.py makes. A step in a store of format 2 has none.
 
 
 class Loss(NamedTuple):
@@ -78,21 +84,24 @@ class Loss(NamedTuple):
     usd: float | None = None
 
 
-@dataclass(frozen=True)
-class Entry:
-    """The figures of one request to one model. Calling it with a connection adds them to the totals."""
+class Tally(NamedTuple):
+    """The figures of one request at one model. Calling it with a connection adds them to the totals."""
 
     started_at: float
-    model: str
     client: str
     ending: str
-    charges: Sequence[Charge] = ()
+    model: str = UNANSWERED
     provider: str = ""
-    effort: str = ""
+    charges: Sequence[Charge] = ()
+    chat: str = ""  # It is "" if the request used no tokens.
+    kind: str = "chat"  # That of the request.
+
+    # A request may also pay for a description, or for a failed attempt at another provider. Those have none of these.
     restored: int = 0
     missing: int = 0
-    chat: str = ""  # It is "" if the request used no tokens.
-    step: Step | None = None  # The description of an image belongs to a chat, but is no step of it.
+    effort: str = ""
+    context_window: int = 0
+    step: Step | None = None
     loss: Loss | None = None
     title: tuple[str, str] | None = None  # With the project's folder.
 
@@ -109,9 +118,10 @@ class Entry:
         return any(charge.usd is None for charge in self.charges)
 
     def __call__(self, connection: sqlite3.Connection) -> None:
-        step, loss = self.step or Step(self.chat, b"", b"", self.started_at, 0, b""), self.loss or Loss(0, "", "")
+        step = self.step or Step(ended_at=self.started_at)
+        loss = self.loss or Loss(0, "", "")
         values = {
-            **vars(self),
+            **self._asdict(),
             **dict(zip(_TOKENS, total(self.charges), strict=True)),
             **dict(zip(_LAST_STEP, step[1:], strict=True)),
             "day": self.day,
@@ -127,12 +137,19 @@ class Entry:
             "lost_tokens": loss.tokens,
             "lost_usd": loss.usd or 0.0,
         }
+        if connection.execute(_OTHER_PROVIDER, values).fetchall():
+            # The main provider has changed today, and the new one has a model of the same name.
+            values["model"] = f"{self.model} at {self.provider}"
         connection.execute(_ADD_TO_DAY, values)
-        for statement in (_ADD_TO_CHAT, *((_NOTE_STEP, _NOTE_EFFORT) if self.step else ())) if self.chat else ():
-            connection.execute(statement, values)
-        lost = {"cause": loss.cause, "tokens": loss.tokens, "unpriced": loss.usd is None, "cost_usd": loss.usd or 0.0}
-        for statement in (_ADD_TO_CAUSE, _ADD_TO_CHATS_CAUSE) if self.loss else ():
-            connection.execute(statement, values | lost)
+        if self.chat:
+            connection.execute(_ADD_TO_CHAT, values)
+        if self.step:
+            connection.execute(_NOTE_STEP, values)
+            connection.execute(_NOTE_EFFORT, values)
+        if self.loss:
+            lost = {"cause": loss.cause, "tokens": loss.tokens, "unpriced": loss.usd is None, "cost_usd": loss.usd or 0}
+            connection.execute(_ADD_TO_CAUSE, values | lost)
+            connection.execute(_ADD_TO_CHATS_CAUSE, values | lost)
         if self.title:
             title = {"used_at": self.started_at, "title": self.title[0], "folder": self.title[1]}
             connection.execute(_NOTE_TITLE, values | title)
@@ -143,7 +160,7 @@ def day_of(moment: float) -> str:
 
 
 class Ledger:
-    """Adds to the totals and reads them. It can also read a store in an earlier format, which has fewer of them."""
+    """Adds to the totals and reads them."""
 
     def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock
@@ -152,24 +169,34 @@ class Ledger:
     def today(self) -> str:
         return day_of(self.clock())
 
-    def add(self, entry: Entry) -> None:
-        self._database.write_or_keep(entry)
+    def add(self, tally: Tally) -> None:
+        self._database.write_or_keep(cast(Work[None], tally))  # mypy takes no tuple for a callable.
+
+    def add_traffic(self, tunnel: str, size: int, requests: int) -> None:
+        values = {"month": self.today()[:7], "tunnel": tunnel, "bytes": size, "requests": requests}
+        self._database.write_or_keep(partial(_execute, _ADD_TO_MONTH, values))
+
+    def traffic(self, tunnel: str) -> JsonObject:
+        """The bytes and the requests that have passed through this kind of tunnel in this calendar month."""
+        query = "SELECT bytes, requests FROM traffic WHERE month = :month AND tunnel = :tunnel"
+        rows = self._rows(query, month=self.today()[:7], tunnel=tunnel)
+        return _named(("bytes", "requests"), rows[0] if rows else (0, 0))
 
     def count_unwritten(self) -> int:
-        """Every entry waits for a moment, so they count only once the store has refused a write."""
+        """Every tally waits for a moment, so they count only once the store has refused a write."""
         return len(self._waiting()) if self._database.is_behind else 0
 
-    def _waiting(self) -> list[Entry]:
-        return [work for work in self._database.kept() if isinstance(work, Entry)]
+    def _waiting(self) -> list[Tally]:
+        return [work for work in self._database.kept() if isinstance(work, Tally)]
 
     def spent_today(self) -> float:
         """By every proxy that shares the store."""
         today = self.today()
 
         def read(connection: sqlite3.Connection) -> float:
-            # The database is ours alone in here, so no entry can move from waiting to stored and count twice.
+            # The database is ours alone in here, so no tally can move from waiting to stored and count twice.
             (stored,) = connection.execute("SELECT total(cost_usd) FROM usage WHERE day = ?", (today,)).fetchone()
-            return float(stored) + sum(entry.cost_usd for entry in self._waiting() if entry.day == today)
+            return float(stored) + sum(tally.cost_usd for tally in self._waiting() if tally.day == today)
 
         return round(self._database.run(read), 10)
 
@@ -195,45 +222,54 @@ class Ledger:
 
     def by_day(self, days: int = 0) -> JsonObject:
         """A row for each day and model in the last `days` days, or in all of them, and their total."""
-        later = _FORMAT_2_FIGURES if self._database.format >= 2 else ["0"] * len(_FORMAT_2_FIGURES)
-        figures = ", ".join((*_FORMAT_1_FIGURES, *later))
-        query = f"SELECT day, model, {figures} FROM usage WHERE day >= :since ORDER BY day, model"
-        rows = self._rows(query, since=self._first_day(days))
-        totals = [sum(row[index + 2] for row in rows) for index in range(len(_DAY_FIGURES))]
-        return {
-            "days": [_named(("day", "model", *_DAY_FIGURES), row) for row in rows],
-            "total": _named(_DAY_FIGURES, totals),
-        }
+        names = ("day", "model", "provider", *_DAY_FIGURES)
+        query = f"SELECT {', '.join(names)} FROM usage WHERE day >= :since ORDER BY day, model"
+        rows = [_named(names, row) for row in self._rows(query, since=self._first_day(days))]
+        return {"days": rows, "total": _named(_DAY_FIGURES, [sum(row[name] for row in rows) for name in _DAY_FIGURES])}
 
-    def by_chat(self, days: int = 0, limit: int = MAX_ROWS) -> list[JsonObject]:
+    def by_chat(self, days: int = 0, limit: int = MAX_ROWS, has_titles: bool = True) -> list[JsonObject]:
         """The most expensive chats first, each with what it used and lost in those days."""
-        if self._database.format < 2:
-            return []
-        has_details, since = self._database.format >= 3, self._first_day(days)
-        lists = ", ".join(f"group_concat(DISTINCT {name})" if has_details else "''" for name in ("provider", "efforts"))
+        since = self._first_day(days)
+        names = ("chat", "started_at", "last_at", "client", "kind", "efforts", *_CHAT_FIGURES)
         query = (
-            f"SELECT chat, min(started_at), max(last_at), min(client), group_concat(DISTINCT model), {lists},"
+            "SELECT chat, min(started_at), max(last_at), min(client), max(kind), group_concat(efforts, ''),"
             f" {_sums(_CHAT_FIGURES)} FROM chats WHERE day >= :since GROUP BY chat"
             " ORDER BY sum(cost_usd) DESC, sum(cache_miss_tokens + output_tokens) DESC LIMIT :limit"
         )
-        chats: dict[str, JsonObject] = {}
-        names = ("chat", "started_at", "last_at", "client", "model", "providers", "efforts", *_CHAT_FIGURES)
-        for row in self._rows(query, since=since, limit=limit):
-            chat: JsonObject = _named(names, row) | {"title": None, "folder": None, "cache_losses": []}
+        chats = {row[0]: _named(names, row) for row in self._rows(query, since=since, limit=limit)}
+        titles = {chat: rest for chat, *rest in self._rows("SELECT chat, title, folder FROM titles") if has_titles}
+        # Beside max(), SQLite takes the other columns from the row that has that maximum.
+        query = "SELECT chat, last_prompt_tokens, context_window, max(last_at) FROM chats WHERE steps GROUP BY chat"
+        contexts = {chat: (tokens, window) for chat, tokens, window, _ in self._rows(query)}
+        costs = self._parts("chats", ("provider", "model"), ("estimated", "unpriced", "cost_usd"), since)
+        losses = self._parts("chat_losses", ("cause",), _LOSS_FIGURES, since)
+        for id, chat in chats.items():
+            title, folder = titles.get(id, ("", ""))
+            tokens, window = contexts.get(id, (0, 0))
             chat |= {
-                name: list(dict.fromkeys(filter(None, chat[name].split(",")))) for name in ("providers", "efforts")
+                "title": title or None,
+                "folder": folder or None,
+                "context_tokens": tokens or None,
+                "context_window": window or None,
+                "efforts": _distinct(chat["efforts"].split(",")),
+                "model": ", ".join(_distinct(part["model"] for part in costs[id])),
+                "providers": _distinct(part["provider"] for part in costs[id]),
+                "costs": costs[id],
+                "cache_losses": losses[id],
             }
-            chats[chat["chat"]] = chat | {"model": chat["model"].replace(",", ", ")}
-        if has_details:
-            for id, title, folder in self._rows("SELECT chat, title, folder FROM titles"):
-                chats.get(id, {}).update(title=title or None, folder=folder or None)
-            losses = (
-                f"SELECT chat, cause, {_sums(_LOSS_FIGURES)} FROM chat_losses WHERE day >= :since GROUP BY chat, cause"
-            )
-            for id, *loss in self._rows(f"{losses} ORDER BY sum(cost_usd) DESC, sum(tokens) DESC", since=since):
-                if id in chats:
-                    chats[id]["cache_losses"].append(_named(("cause", *_LOSS_FIGURES), loss))
         return list(chats.values())
+
+    def _parts(self, table: str, key: Sequence[str], figures: Sequence[str], since: str) -> dict[str, list[JsonObject]]:
+        """Each chat's sums for each value of the key, with the most expensive first."""
+        grouping = ", ".join(("chat", *key))
+        query = (
+            f"SELECT {grouping}, {_sums(figures)} FROM {table} WHERE day >= :since GROUP BY {grouping}"
+            " ORDER BY sum(cost_usd) DESC"
+        )
+        parts = defaultdict(list)
+        for chat, *values in self._rows(query, since=since):
+            parts[chat].append(_named((*key, *figures), values))
+        return parts
 
     def count_chats(self, days: int) -> int:
         return int(
@@ -246,7 +282,7 @@ class Ledger:
             f"SELECT cause, {_sums(_LOSS_FIGURES)} FROM cache_losses WHERE day >= :since GROUP BY cause"
             " ORDER BY sum(cost_usd) DESC, sum(tokens) DESC"
         )
-        rows = self._rows(query, since=self._first_day(days)) if self._database.format >= 2 else []
+        rows = self._rows(query, since=self._first_day(days))
         return [_named(("cause", *_LOSS_FIGURES), row) for row in rows]
 
     def tidy(self, max_title_age: int = 0) -> None:
@@ -261,7 +297,10 @@ class Ledger:
                 self._database.write(partial(_execute, f"DELETE FROM {table} WHERE ({key}) IN ({surplus})", {}))
 
     def clear_titles(self) -> None:
-        self._database.write(partial(_execute, "DELETE FROM titles", {}))
+        """Deleted text would stay readable in the file and in its write-ahead log, so both are overwritten."""
+        if self._rows("SELECT 1 FROM titles LIMIT 1"):
+            erasure = "PRAGMA secure_delete = ON; DELETE FROM titles; PRAGMA wal_checkpoint(TRUNCATE)"
+            self._database.run(lambda connection: connection.executescript(erasure))
 
     def _first_day(self, days: int) -> str:
         """The first of the last `days` days. With 0 it comes before every day."""
@@ -274,6 +313,10 @@ class Ledger:
 
 def _execute(statement: str, values: JsonObject, connection: sqlite3.Connection) -> list[sqlite3.Row]:
     return connection.execute(statement, values).fetchall()
+
+
+def _distinct(words: Iterable[str]) -> list[str]:
+    return [word for word in dict.fromkeys(words) if word]
 
 
 def _sums(columns: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def reply_json(outcome: Outcome) -> JsonObject | None:
     }
 
 
-def write_trace(outcome: Outcome, folder: Path, seconds: float, api_keys: Iterable[str]) -> None:
+def write_trace(outcome: Outcome, folder: Path, seconds: float, api_keys: Sequence[str]) -> None:
     started = datetime.fromtimestamp(outcome.started_at, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
     body, sent = outcome.body.decode(errors="replace"), outcome.sent.body if outcome.sent else {}
     # A repair may move messages, so each turn is given by its index in what the backend got, and by its calls.
@@ -44,11 +44,22 @@ def write_trace(outcome: Outcome, folder: Path, seconds: float, api_keys: Iterab
         "seconds": round(seconds, 3),
         "route": outcome.path,
         "status": outcome.status,
-        "remarks": outcome.remarks(),
+        "remarks": [redact(remark, api_keys) for remark in outcome.remarks()],
         "turns": turns,
         "request": parse_object(body) or body,
         "upstream_request": sent or None,
         "reply": reply_json(outcome),
     }
-    text = redact(json.dumps(trace, ensure_ascii=False, indent=1), api_keys)
+    # A client may send a stand-in such as 123456, and a chat that has this number means something else by it.
+    unmistakable = [key for key in api_keys if len(key) >= 16 or not key.isalnum()]
+    text = json.dumps(_redacted(trace, unmistakable), ensure_ascii=False, indent=1)
     create_private(folder / f"{started.replace(':', '')}-{secrets.token_hex(3)}.json", utf8(text))
+
+
+def _redacted(value: object, api_keys: Sequence[str]) -> object:
+    """Each text is redacted by itself, so that no number or escape of the JSON around it is taken for an API key."""
+    if isinstance(value, dict):
+        return {redact(name, api_keys): _redacted(member, api_keys) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(item, api_keys) for item in value]
+    return redact(value, api_keys) if isinstance(value, str) else value

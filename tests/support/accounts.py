@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import time
 from contextlib import redirect_stdout
 from datetime import date, timedelta
 
@@ -62,7 +63,15 @@ class AccountsTest(ProxyTest):
         return [*history, answer.turn, result(answer.calls[0])]
 
     def state(self):
-        return self.client.get("/status.json").json
+        return self.client.state()
+
+    def set_tunnel(self, **state):
+        usual = {"kind": "ngrok", "state": "open", "url": "", "problem": "", "since": time.time()}
+        self.proxy.activity.tunnel_state = lambda: usual | state
+
+    def change(self, **changes):
+        """As a saved config file does."""
+        self.proxy.apply(self.proxy.service.settings._replace(**changes))
 
     def last(self):
         """What the status page shows of the latest request."""

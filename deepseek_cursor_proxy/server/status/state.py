@@ -1,17 +1,18 @@
 """The status page: three static files, and the JSON that they show."""
 
-import json
 import pkgutil
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ... import __version__
-from ...errors import SetupError
+from ...errors import SetupError, command, config_command
+from ...settings.schema import Settings
 from ...store import StoreUnavailable
 from ...system.jsontext import JsonObject
 from ...usage.budget import WARNING_SHARE
-from ...usage.caches import CAUSES
+from ...usage.caches import CAUSES, KINDS
 from ...usage.ledger import MAX_ROWS, Ledger
-from ..connection import JSON
+from ..access import hidden_token
 from ..listener import Server
 from ..service import Service
 from . import notices
@@ -21,47 +22,53 @@ HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
 }
-_FILES = {
+FILES = {
     "status": ("status.html", "text/html"),
     "status.css": ("status.css", "text/css"),
     "status.js": ("status.js", "text/javascript"),
 }
+_NO_TUNNEL: JsonObject = {"kind": "none", "state": "off", "url": "", "problem": "", "link": "", "is_used_up": False}
 _CHART_DAYS = 14
 _LISTED_CHATS = 8
 
 
-def resource(name: str, server: Server, service: Service, local_url: str) -> tuple[bytes, str]:
-    """A body and its content type. `chats.json` is the state with every chat in it."""
-    if name in _FILES:
-        file_name, content_type = _FILES[name]
-        return pkgutil.get_data(__package__, f"page/{file_name}") or b"", f"{content_type}; charset=utf-8"
-    state = _state(server, service, local_url, MAX_ROWS if name == "chats.json" else _LISTED_CHATS)
-    return json.dumps(state | notices.verdict(state, service)).encode(), JSON
+def file(name: str) -> tuple[bytes, str]:
+    """A body and its content type."""
+    file_name, content_type = FILES[name]
+    return pkgutil.get_data(__package__, f"page/{file_name}") or b"", f"{content_type}; charset=utf-8"
 
 
-def _state(server: Server, service: Service, local_url: str, listed_chats: int) -> JsonObject:
-    settings, accountant, tunnel = service.settings, service.accountant, server.tunnel_state()
+def state(server: Server, service: Service, local_url: str, has_all_chats: bool) -> JsonObject:
+    settings, accountant, activity, gate = (
+        service.settings,
+        service.accountant,
+        service.accountant.activity,
+        service.gate,
+    )
+    tunnel = _NO_TUNNEL | activity.tunnel_state()
     if tunnel["state"] == "off" and settings.tunnel != "none":  # The server listens before the tunnel is started.
-        tunnel = tunnel | {"kind": settings.tunnel, "state": "starting"}
+        tunnel |= {"kind": settings.tunnel, "state": "starting"}
     url = local_url if tunnel["state"] == "off" else tunnel["url"]  # Cursor cannot use the local one.
     service.look_around()
     with suppress(SetupError):
-        service.gate.token()  # After --reset-access this makes the new one, which `status` then reads from its file.
-    description, activity, totals = service.describe(), accountant.activity, _totals(accountant.ledger, listed_chats)
-    balances = map(notices.balance_of, service.connections.values())
-    return {
+        gate.token()  # After --reset-access this makes the new one, which `status` then reads from its file.
+    description = service.describe()
+    totals = _totals(accountant.ledger, settings, MAX_ROWS if has_all_chats else _LISTED_CHATS)
+    found = {
         "version": __version__,
         **{name: getattr(description, name) for name in ("provider", "models", "model_hint", "is_for_cursor")},
         "backend": settings.backend,
-        "reloads_config": settings.reload_config,
         "is_stopping": server.is_stopping,
-        "settings_problem": server.settings_problem,
+        "settings_problem": activity.settings_problem or server.settings_problem,
         "health": service.health(),
         "tunnel": tunnel,
+        "allowance_used": notices.allowance_used(tunnel, totals["tunnel_month"]),
         "base_url": url and f"{url}/v1",
         "local_url": f"{local_url}/v1",
-        "api_key": service.gate.key_to_enter(description.provider, is_shown=False),
-        "uses_token": service.gate.uses_token,
+        "page_link": gate.page_link(server.address),
+        "api_key": gate.key_to_enter(description.provider, is_shown=False),
+        "hidden_token": hidden_token(),
+        "uses_token": gate.uses_token,
         "holds_main_key": bool(settings.held_key),
         "cursor_arrived_at": activity.arrival.at,
         "last_from_cursor": activity.last_from_cursor,
@@ -69,16 +76,42 @@ def _state(server: Server, service: Service, local_url: str, listed_chats: int) 
         "chart_days": _CHART_DAYS,
         "prices_as_of": accountant.prices.as_of,
         "budget": {"limit_usd": settings.daily_budget_usd, "warning_share": WARNING_SHARE},
-        "balances": list(filter(None, balances)),
+        "balances": list(_balances(service)),
+        "fallbacks": list(_fallbacks(service)),
         "has_titles": settings.chat_titles,
-        "causes": CAUSES,
+        "causes": {name: cause._asdict() for name, cause in CAUSES.items()},
+        "kinds": KINDS,
+        "commands": {"setup": command("setup"), "titles": config_command("chat_titles", "true")},
         "running": accountant.running(),
         "recent": list(activity.recent.copy()),
         **totals,
     }
+    return found | notices.verdict(found, service)
 
 
-def _totals(ledger: Ledger, listed_chats: int) -> JsonObject:
+def _balances(service: Service) -> Iterator[JsonObject]:
+    for connection in service.connections.values():
+        if balance := connection.balance:
+            yield {
+                "provider": connection.route.title,
+                "amount": str(balance),
+                "is_usable": balance.is_usable,
+                "read_at": balance.read_at,
+                "top_up_page": connection.route.provider.top_up_page,
+            }
+
+
+def _fallbacks(service: Service) -> Iterator[JsonObject]:
+    """Each provider whose chats another model has answered lately, unless that one has failed since."""
+    failing = {failure.label for failure in service.accountant.activity.failures.copy().values()}
+    for connection in service.connections.values():
+        latest = max(connection.diversions.copy().values(), key=lambda diversion: diversion.used_at, default=None)
+        is_recent = latest and service.accountant.ledger.clock() - latest.used_at < notices.HOUR
+        if latest and is_recent and connection.route.fallback_model and latest.model not in failing:
+            yield {"provider": connection.route.title, "model": latest.model, "since": latest.since}
+
+
+def _totals(ledger: Ledger, settings: Settings, listed_chats: int) -> JsonObject:
     """What comes from the store. The rest of the page is true without it."""
     try:
         return {
@@ -86,14 +119,15 @@ def _totals(ledger: Ledger, listed_chats: int) -> JsonObject:
             "spent_today_usd": ledger.spent_today(),
             "periods": {
                 period: {
-                    "chats": ledger.by_chat(days, listed_chats),
+                    "chats": ledger.by_chat(days, listed_chats, settings.chat_titles),
                     "chat_count": ledger.count_chats(days),
                     "cache_losses": ledger.by_cause(days),
                 }
                 for period, days in (("today", 1), ("all", _CHART_DAYS))
             },
+            "tunnel_month": ledger.traffic(settings.tunnel),
             "unwritten": ledger.count_unwritten(),
             "store_problem": "",
         }
     except StoreUnavailable as error:
-        return {"store_problem": str(error)}
+        return {"tunnel_month": None, "store_problem": str(error)}

@@ -4,6 +4,11 @@
 const REFRESH_MS = 1000;
 const PATIENCE_MS = 4000; // A suspended proxy accepts the connection, but never answers.
 
+const SECRET = "page-secret";
+const RECENT_SECONDS = 24 * 3600; // An older chat's row no longer says how full it is.
+const NEARLY_FULL = 0.85;
+const SHOWN_ALLOWANCE = 0.5; // From this share on, the tunnel's month has a card.
+
 const byId = (id) => document.getElementById(id);
 const count = (number) => number.toLocaleString("en-US");
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
@@ -12,6 +17,8 @@ const share = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)}%` 
 const sum = (rows, figure) => rows.reduce((total, row) => total + (row[figure] ?? 0), 0);
 const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 const dayName = (date) => date.toLocaleDateString("en-US", { month: "short", day: "numeric" });
+const percent = (part) => `${Math.floor(100 * part)}%`;
+const megabytes = (bytes) => `${(bytes / 1e6).toLocaleString("en-US", { maximumFractionDigits: bytes < 1e7 ? 1 : 0 })}\u00a0MB`;
 const totalOf = (rows) => Object.fromEntries(["cost_usd", "unpriced", "estimated"].map((name) => [name, sum(rows, name)]));
 const costOf = (row) => (row.unpriced && !row.cost_usd ? "no price" : (row.estimated ? "~" : "") + dollars(row.cost_usd));
 
@@ -53,7 +60,7 @@ function table(name, columns, rows) {
       return cell;
     })),
     ...remarks.filter(([, text]) => text).map(([tone, text]) =>
-      element("tr", "remark", Object.assign(element("td", tone, text), { colSpan: headings.length }))),
+      element("tr", "remark", Object.assign(element("td", tone, ...prose(text)), { colSpan: headings.length }))),
   ]);
   const head = element("tr", "", ...headings.map((heading) => element("th", columns[heading], heading)));
   const node = element("table", "", element("thead", "", head), element("tbody", "", ...body));
@@ -84,34 +91,32 @@ const hasNewUrl = (state) => state.notices.some((notice) => notice.kind === "new
 
 /** Text in which commands are code, and only the addresses that the proxy vouches for are links. */
 function prose(text, links = []) {
-  return text.split(/(`[^`]+`|https:\/\/[\w./-]*[\w/])/).map((piece, index) => {
+  return text.split(/(`[^`]+`|https:\/\/[\w./?=&%-]*[\w/])/).map((piece, index) => {
     if (links.includes(piece)) return Object.assign(element("a", "", piece), { href: piece, target: "_blank", rel: "noreferrer" });
     return index % 2 && piece[0] === "`" ? element("code", "", piece.slice(1, -1)) : piece;
   });
 }
 
-/** The proxy decides its state. Only its silence is for the page to see. */
-function showState(state, silence) {
-  const notices = silence ? [{ tone: "bad", title: "The proxy does not answer", advice: silence }] : state.notices;
+/** The proxy decides its state. Only the `obstacle` that keeps it from the page is for the page to see. */
+function showState(state, obstacle) {
+  const notices = obstacle ? [obstacle] : state.notices;
   fill("notices", ...notices.map(({ tone, title, advice, links }) =>
     element("p", `notice ${tone}`, element("b", "", `${title}. `), element("span", "", ...prose(advice, links)))));
-  const { tone, words } = silence ? { tone: "bad", words: notices[0].title } : state.state;
+  const { tone, words } = obstacle ? { tone: obstacle.tone, words: obstacle.title } : state.state;
   say("state", tone, words);
   document.title = `${words} – deepseek-cursor-proxy`;
-  document.body.classList.toggle("is-stale", Boolean(silence));
+  document.body.classList.toggle("is-stale", Boolean(obstacle));
 }
 
 function contact(state) {
   if (!state.is_for_cursor) return ["quiet", ""];
+  // What went wrong is for the notices to say, since they go when its cause does.
   const last = lastFromCursor(state);
-  if (last) {
-    const reached = `Cursor last reached the proxy at ${when(last.started_at)}`;
-    return hasFailed(last) ? ["warn", `${reached}, and got an error (${last.status}). See below.`] : ["good", `${reached}.`];
-  }
+  if (last) return [hasFailed(last) ? "quiet" : "good", `Cursor last reached the proxy at ${when(last.started_at)}.`];
+  if (state.cursor_arrived_at) return ["quiet", `Cursor last reached the proxy at ${when(state.cursor_arrived_at, "short")}.`];
   // A request that is refused before its body is read may come from Cursor without saying so.
   const outside = state.recent.find((one) => one.is_chat && !one.is_local);
-  if (outside?.ending === "refused") return ["warn", `A request from outside was refused at ${when(outside.started_at)}. See below.`];
-  if (state.cursor_arrived_at) return ["quiet", `Cursor last reached the proxy at ${when(state.cursor_arrived_at, "short")}.`];
+  if (outside?.ending === "refused") return ["quiet", `A request from outside was refused at ${when(outside.started_at)}.`];
   return ["quiet", "Cursor has not reached the proxy yet."];
 }
 
@@ -124,7 +129,7 @@ function tunnelWords(state, silence) {
     return ["warn", `${why} Programs on this machine can use ${state.local_url}.`];
   }
   if (!state.is_for_cursor) return ["quiet", "The proxy runs no tunnel."];
-  const advice = "Cursor refuses a local address: run `deepseek-cursor-proxy setup`, or enter your own tunnel's URL.";
+  const advice = `Cursor refuses a local address: run ${state.commands.setup}, or enter your own tunnel's URL.`;
   return ["quiet", `The proxy runs no tunnel, so this address is for programs on this machine. ${advice}`];
 }
 
@@ -135,11 +140,13 @@ function showSetup(state, silence) {
       "Add a custom model", "OpenAI API Key", "Override OpenAI Base URL"]
     : ["Set up your client", "Enter these in any client that speaks OpenAI's chat API.", "Model", "API key", "Base URL"];
   ["setup-title", "setup-where", "model-label", "key-label", "url-label"].forEach((id, index) => fill(id, labels[index]));
-  fill("model-note", `${sentence(state.model_hint)}.`);
+  fill("model-note", ...prose(`${sentence(state.model_hint)}.`));
   fill("models", ...state.models.map(copyable));
   fill("api-key", ...prose(sentence(state.api_key)));
   fill("base-url", state.base_url && !silence ? copyable(state.base_url) : "");
   say("tunnel", ...tunnelWords(state, silence));
+  const month = state.tunnel_month;
+  fill("month", month?.requests ? `This month it has carried ${megabytes(month.bytes)} in ${plural(month.requests, "request")}.` : "");
   say("contact", ...contact(state));
   const isFirstDraw = byId("setup").hidden; // Then the guide is open, unless the set-up is known to work.
   const isKnownToWork = state.cursor_arrived_at ? !hasFailed(lastFromCursor(state) ?? {})
@@ -162,16 +169,21 @@ function costNote(state, rows) {
 function showWhatIsLeft(state) {
   const { limit_usd: limit, warning_share: warningShare } = state.budget;
   const card = (title, figure, ...rest) => element("section", "card", element("h2", "", title), element("p", "figure", figure), ...rest);
-  const cards = state.balances.map(({ provider, amount, days_left: days, read_at: at }) => {
-    const lasts = days === null ? "" : days < 1 ? "Less than a day at this pace. " : `About ${plural(Math.round(days), "day")} at this pace. `;
-    return card(`Balance at ${provider}`, amount, element("p", "quiet", `${lasts}As of ${when(at, "short")}.`));
-  });
-  if (limit && !state.store_problem) {
-    const used = state.spent_today_usd / limit;
+  const gauge = (used) => {
     const track = element("div", `track ${used >= 1 ? "bad" : used >= warningShare ? "warn" : ""}`, element("div", "bar"));
     track.style.setProperty("--share", Math.min(used, 1));
-    cards.unshift(card("Budget left today", dollars(Math.max(limit - state.spent_today_usd, 0)), track,
-      element("p", "quiet", `${Math.floor(100 * used)}% of ${dollars(limit)} is used.`)));
+    return track;
+  };
+  const cards = state.balances.map(({ provider, amount, read_at: at }) =>
+    card(`Balance at ${provider}`, amount, element("p", "quiet", `As of ${when(at, "short")}.`)));
+  if (limit && !state.store_problem) {
+    const used = state.spent_today_usd / limit;
+    cards.unshift(card("Budget left today", dollars(Math.max(limit - state.spent_today_usd, 0)), gauge(used),
+      element("p", "quiet", `${percent(used)} of ${dollars(limit)} is used.`)));
+  }
+  if (state.allowance_used >= SHOWN_ALLOWANCE) {
+    cards.push(card("ngrok this month", megabytes(state.tunnel_month.bytes), gauge(state.allowance_used),
+      element("p", "quiet", `${percent(state.allowance_used)} of the free plan.`)));
   }
   fill("left", ...cards);
 }
@@ -183,13 +195,14 @@ function showToday(state) {
   fill("cost-note", costNote(state, rows));
 
   const losses = state.periods.today.cache_losses;
-  fill("lost", costOf(totalOf(losses)));
+  const lost = totalOf(losses);
+  fill("lost", lost.unpriced && !lost.cost_usd ? count(sum(losses, "requests")) : costOf(lost));
   fill("lost-note", losses.length
     ? `${count(sum(losses, "tokens"))} tokens were paid for again, in ${plural(sum(losses, "requests"), "request")}.`
     : "No chat is known to have paid for its history twice.");
 
   const input = total("cache_hit_tokens") + total("cache_miss_tokens");
-  fill("hit-rate", share(total("cache_hit_tokens"), input));
+  fill("hit-rate", input ? `, ${share(total("cache_hit_tokens"), input)} cache hits` : "");
   fill("tokens", `${count(input)} tokens in, and ${count(total("output_tokens"))} out.`);
 
   const refused = total("refused") ? ` (${count(total("refused"))} refused by the proxy)` : "";
@@ -220,28 +233,62 @@ function showChart(state) {
   }));
 }
 
+/** What a chat's lost caches have cost, and what was most to blame. */
+function lostWords(chat, state) {
+  if (!chat.lost_tokens) return "";
+  const amount = chat.lost_usd ? dollars(chat.lost_usd) : plural(chat.lost_tokens, "token");
+  const [worst, ...others] = chat.cache_losses;
+  return worst ? `${amount} extra${others.length ? ", mostly" : ""} for ${state.causes[worst.cause].brief}` : `${amount} extra`;
+}
+
 /** One line that opens. It is redrawn in place, so it stays open and keeps the focus while its figures change. */
 function chatRow(chat, state) {
   const id = `chat-${chat.chat}`;
   const row = byId(id) ?? Object.assign(element("details", "chat", element("summary"), element("div")), { id });
-  const [worst] = chat.cache_losses;
-  const lost = chat.lost_usd ? dollars(chat.lost_usd) : plural(chat.lost_tokens, "token");
+  const kind = state.kinds[chat.kind];
+  const full = chat.context_window && chat.context_tokens / chat.context_window;
+  const mayGoOn = !kind && Date.now() / 1000 - chat.last_at < RECENT_SECONDS;
   fill(row.firstChild,
-    element("span", "name", element("bdi", "", chat.title ?? `Chat ${chat.chat}`), " ", element("bdi", "quiet", chat.folder ?? "")),
+    element("span", "name", kind ? element("span", "quiet kind", sentence(kind)) : "",
+      element("bdi", "", chat.title ?? (kind ? chat.chat : `Chat ${chat.chat}`)), " ", element("bdi", "quiet", chat.folder ?? "")),
+    element("span", "warn lost", lostWords(chat, state)),
+    element("span", `${full >= NEARLY_FULL ? "warn" : "quiet"} full`, full && mayGoOn ? `${percent(full)} full` : ""),
     element("span", "quiet when", when(chat.last_at, "short")),
-    element("span", "warn lost", chat.lost_tokens ? `${lost} lost${worst ? `${chat.cache_losses.length > 1 ? ", mostly" : ""}: ${worst.cause.replace("_", " ")}` : ""}` : ""),
     element("b", "cost", costOf(chat)));
-  const facts = {
-    Models: chat.model, Efforts: chat.efforts.join(", "), Providers: chat.providers.join(", "), Client: chat.client,
-    Steps: `${count(chat.steps)}, from ${when(chat.started_at, "short")}`,
-    "Hit rate": share(chat.cache_hit_tokens, chat.cache_hit_tokens + chat.cache_miss_tokens), "In the log": `chat=${chat.chat}`,
-  };
+  const facts = [
+    ...chat.costs.map((part) => [part.provider || "Model", `${costOf(part)} ${part.model}`]),
+    ["Efforts", chat.efforts.join(", ")],
+    ["Client", chat.client],
+    ["Steps", `${count(chat.steps)}, from ${when(chat.started_at, "short")}`],
+    ["Context", full && `${count(chat.context_tokens)} of ${plural(chat.context_window, "token")}`],
+    ["Hit rate", chat.cache_hit_rate !== null && share(chat.cache_hit_rate, 1)],
+    ["In the log", `chat=${chat.chat}`],
+  ];
   fill(row.lastChild,
-    element("dl", "", ...Object.entries(facts).filter(([, text]) => text).map(([name, text]) =>
+    element("dl", "", ...facts.filter(([, text]) => text).map(([name, text]) =>
       element("div", "", element("dt", "quiet", name), element("dd", "", text)))),
-    ...chat.cache_losses.map((loss) => element("p", "", element("b", "warn", `${costOf(loss)} `),
-      `for ${plural(loss.requests, "lost cache")}: ${state.causes[loss.cause]}.`)));
+    ...chat.cache_losses.map((loss) => element("p", "",
+      element("b", "warn", loss.cost_usd ? dollars(loss.cost_usd) : plural(loss.tokens, "token")),
+      ` for ${plural(loss.requests, "lost cache")}: ${state.causes[loss.cause].words}.`)));
   return row;
+}
+
+/** Pairs of a field's value and the rows that have it, with the most expensive first. */
+function costliestBy(field, rows) {
+  const values = [...new Set(rows.map((row) => row[field]))];
+  const groups = values.map((value) => [value, rows.filter((row) => row[field] === value)]);
+  return groups.sort(([, one], [, other]) => sum(other, "cost_usd") - sum(one, "cost_usd"));
+}
+
+/** With one model, its cost is the total, which is shown already. */
+function showProviders(usage) {
+  const rows = usage.filter((row) => row.cost_usd || row.unpriced);
+  const hasSeveral = new Set(rows.map((row) => `${row.provider} ${row.model}`)).size > 1;
+  fill("providers", ...costliestBy("provider", hasSeveral ? rows : []).map(([provider, own]) => {
+    const models = costliestBy("model", own);
+    const parts = models.map(([model, days]) => (models.length > 1 ? `${model} ${costOf(totalOf(days))}` : model));
+    return element("li", "", element("b", "", `${provider || "Other"} ${costOf(totalOf(own))}`), " ", element("span", "quiet", parts.join(", ")));
+  }));
 }
 
 function showSpending(state) {
@@ -249,7 +296,9 @@ function showSpending(state) {
   const today = state.usage.filter((row) => row.day === state.today);
   fill("today-total", `Today, ${costOf(totalOf(today))}`);
   fill("all-days", `Last ${state.chart_days} days, ${costOf(totalOf(state.usage))}`);
-  const { chats, chat_count: total, cache_losses: losses } = state.periods[document.querySelector("#period :checked").value];
+  const period = document.querySelector("#period :checked").value;
+  showProviders(period === "today" ? today : state.usage);
+  const { chats, chat_count: total, cache_losses: losses } = state.periods[period];
   const rows = chats.map((chat) => chatRow(chat, state));
   if (rows.length !== byId("chats").children.length || rows.some((row, index) => row !== byId("chats").children[index])) {
     const focused = document.activeElement;
@@ -259,20 +308,22 @@ function showSpending(state) {
   fill("chat-count", !total ? "No chat has used any tokens in this period."
     : total > chats.length ? `The ${chats.length} most expensive of ${count(total)} chats.` : `${plural(total, "chat")}.`);
   Object.assign(byId("more"), { hidden: !wantsAllChats && total <= chats.length, textContent: wantsAllChats ? "Show fewer" : "Show all" });
-  fill("titles", ...(state.has_titles ? [] : prose("To name chats by their first words, run `deepseek-cursor-proxy config set chat_titles true`.")));
+  fill("titles", ...(state.has_titles ? [] : prose(`To name chats by their first words, run ${state.commands.titles}.`)));
   byId("causes").hidden = !losses.length;
   const lossColumns = { "Why the context cache was lost": "wide", Requests: "", Tokens: "", "Extra cost": "" };
   fill("losses", !losses.length ? "" : table("Lost caches by cause", lossColumns, losses.map((loss) => ({
-    cells: [sentence(state.causes[loss.cause]), count(loss.requests), count(loss.tokens), costOf(loss)],
+    cells: [sentence(state.causes[loss.cause].words), count(loss.requests), count(loss.tokens), costOf(loss)],
   }))));
 }
+
+const subjectOf = (request) => request.subject + (request.role ? ` (${request.role})` : "");
 
 function showRunning(requests) {
   const columns = { Time: "text", Client: "text", Model: "wide", "Received so far": "wide", "Running for": "" };
   byId("in-progress").hidden = !requests.length;
   fill("running", table("Answers in progress", columns, requests.map((request) => ({
-    cells: [when(request.started_at), request.client, request.subject,
-      request.characters ? plural(request.characters, "character") : "nothing yet",
+    cells: [when(request.started_at), request.client, subjectOf(request),
+      request.waits_for ? `waiting for ${request.waits_for}` : request.characters ? plural(request.characters, "character") : "nothing yet",
       `${Math.max(0, Date.now() / 1000 - request.started_at).toFixed(0)}\u00a0s`],
   }))));
 }
@@ -282,7 +333,7 @@ function finishedRow(request) {
   const tone = { answered: "good", stopped: "" }[request.ending] ?? "bad";
   const figure = (text) => (request.chat ? (request.is_estimate ? "~" : "") + text : "–");
   return {
-    cells: [when(request.started_at), request.client, request.subject, request.chat ?? "–",
+    cells: [when(request.started_at), request.client, subjectOf(request), request.chat ?? "–",
       element("span", tone, tone === "bad" ? `${request.ending} ${request.status}` : request.ending),
       `${request.seconds.toFixed(1)}\u00a0s`, figure(count(hits + misses)), figure(share(hits, hits + misses)), figure(count(output)),
       request.restored + (request.missing ? ` (${request.missing} missing)` : ""),
@@ -291,23 +342,23 @@ function finishedRow(request) {
   };
 }
 
-function showRecent({ recent, running }) {
+function showRecent({ recent, running, usage }) {
   const columns = {
     Time: "text", Client: "text", Model: "wide", Chat: "text", Result: "text",
     Took: "", Input: "", "Hit rate": "", Output: "", Restored: "", Cost: "",
   };
   const none = running.length ? "None has ended yet."
-    : "None since the proxy started. If you have sent one, check the Base URL in your client.";
+    : `None since the proxy started.${usage?.length ? "" : " If you have sent one, check the Base URL in your client."}`;
   fill("recent", recent.length ? table("Recent requests", columns, recent.map(finishedRow)) : element("p", "quiet", none));
   const failed = recent.filter(hasFailed).length;
-  fill("recent-count", `${recent.length ? `The last ${count(recent.length)}` : "None yet"}${failed ? `, ${count(failed)} failed` : ""}`);
-  // It opens by itself only if it holds what the header speaks of.
-  if (byId("activity").hidden) Object.assign(byId("activity"), { hidden: false, open: Boolean(recent[0] && hasFailed(recent[0])) });
+  fill("recent-count", `${recent.length ? `The last ${count(recent.length)}` : "None since the start"}${failed ? `, ${count(failed)} failed` : ""}`);
+  byId("activity").hidden = false;
 }
 
 let latest = null; // The proxy's last answer.
 let answeredAt = 0;
 let isSilent = false;
+let howToGetIn = ""; // The proxy's words, while it refuses this browser.
 let hadNewUrl = false;
 let wantsAllChats = false;
 let timer = 0;
@@ -315,7 +366,8 @@ let timer = 0;
 function show() {
   const since = latest ? ` What you see is from ${when(answeredAt)}.` : "";
   const silence = isSilent && `It has stopped or is suspended. Start it again, and this page will go on by itself.${since}`;
-  showState(latest, silence);
+  const refusal = howToGetIn && { tone: "warn", title: "This page needs its link", advice: howToGetIn };
+  showState(latest, silence ? { tone: "bad", title: "The proxy does not answer", advice: silence } : refusal);
   if (!latest) return;
   fill("version", `${latest.version} · ${latest.provider}`);
   showSetup(latest, silence);
@@ -327,14 +379,49 @@ function show() {
   if (latest.usage?.length) [showToday, showChart, showSpending].forEach((part) => part(latest));
 }
 
+function storedSecret() {
+  try {
+    return localStorage.getItem(SECRET);
+  } catch {
+    return null; // The browser allows no storage.
+  }
+}
+
+/**
+ * The link's secret moves from the address to this browser's storage, so that a bookmark works and holds none.
+ * A cookie would also go to every other port of this host.
+ */
+function keep(secret) {
+  try {
+    localStorage.setItem(SECRET, secret);
+    history.replaceState(null, "", location.pathname);
+  } catch {
+    // Without storage, the secret stays in the address.
+  }
+}
+
+/** An outdated link does not lock out a browser that has the present secret. */
+async function ask() {
+  const request = (secret) => fetch(wantsAllChats ? "/chats.json" : "/status.json",
+    { headers: { Authorization: `Bearer ${secret}` }, signal: AbortSignal.timeout(PATIENCE_MS) });
+  const given = location.hash.match(/^#(\w+)$/)?.[1];
+  const response = given && await request(given);
+  if (!response?.ok) return request(storedSecret() ?? "");
+  keep(given);
+  return response;
+}
+
 async function refresh() {
   try {
-    const response = await fetch(wantsAllChats ? "/chats.json" : "/status.json", { signal: AbortSignal.timeout(PATIENCE_MS) });
-    if (!response.ok) throw new Error(response.statusText);
-    [latest, answeredAt, isSilent] = [await response.json(), Date.now() / 1000, false];
+    const response = await ask();
+    const answer = await response.json();
+    if (response.ok) [latest, answeredAt, howToGetIn] = [answer, Date.now() / 1000, ""];
+    else if (response.status === 403) howToGetIn = answer.error.message;
+    isSilent = !response.ok && response.status !== 403;
   } catch {
     isSilent = true;
   }
+  if (howToGetIn && latest) return location.reload(); // The link was renewed, so nothing more may be shown.
   clearTimeout(timer);
   timer = setTimeout(refresh, REFRESH_MS);
   show();
@@ -345,4 +432,5 @@ byId("more").addEventListener("click", () => {
   refresh();
 });
 byId("period").addEventListener("change", show);
+addEventListener("hashchange", refresh);
 refresh();

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+NAME = "deepseek-cursor-proxy"
+_program = NAME
+
 
 class SetupError(Exception):
     """Ends a command with one message on the terminal."""
@@ -76,9 +79,19 @@ class ClientLeft(ProxyError):
         super().__init__(499, "client_left", "The client left before the answer ended.")
 
 
+def set_program(typed: str) -> None:
+    """The command line says once how this user runs us, which may be with Python and the zipapp."""
+    global _program
+    _program = typed
+
+
+def program() -> str:
+    return _program
+
+
 def command(words: str = "") -> str:
     """How a message names one of our commands."""
-    return f"`{f'deepseek-cursor-proxy {words}'.strip()}`"
+    return f"`{f'{_program} {words}'.strip()}`"
 
 
 def config_command(key: str, value: str = "") -> str:

@@ -1,20 +1,25 @@
 """The command line: commands, their help, and mistakes."""
 
 import io
+import re
 import unittest
 from contextlib import redirect_stdout
 
-from deepseek_cursor_proxy import cli
+from deepseek_cursor_proxy.cli import arguments
+from deepseek_cursor_proxy.cli.arguments import Arguments
 from deepseek_cursor_proxy.cli.serve import instructions
 from deepseek_cursor_proxy.errors import SettingsError
 from deepseek_cursor_proxy.settings.schema import DECLARATIONS, ProviderSettings
 from deepseek_cursor_proxy.settings.sources import flag_of
 
+from .support.commands import CommandTest, Screen
 from .support.harness import ProxyTest
+
+COMMANDS = ("setup", "status", "start", "stop", "restart", "logs", "config", "doctor", "stats", "autostart")
 
 
 def parse(line):
-    return cli.parse(line.split())
+    return arguments.parse(line.split())
 
 
 def printed_by(line):
@@ -25,7 +30,7 @@ def printed_by(line):
 
 class Parsing(unittest.TestCase):
     def test_flags_may_stand_before_or_after_the_command(self):
-        expected = {"command": "stats", "days": 3, "json": True, "port": "1", "verbose": False}
+        expected = Arguments("stats", [], {"days": 3, "json": True}, {"port": "1", "verbose": "False"})
         for line in (
             "stats --days 3 --json --port 1 --no-verbose",
             "--days=3 --json --port 1 --no-verbose stats",
@@ -34,46 +39,53 @@ class Parsing(unittest.TestCase):
         ):
             self.assertEqual(parse(line), expected, line)
 
-    def test_every_command_takes_the_flag_of_every_setting(self):
-        given, arguments = {}, []
-        for name, declaration in DECLARATIONS.items():
-            if declaration.has_flag:
-                given[name] = True if isinstance(declaration.default, bool) else "x"
-                arguments.append(flag_of(name) if given[name] is True else f"{flag_of(name)}=x")
-        for command in ([], ["doctor"], ["stats"], ["autostart", "on"]):
-            parsed = cli.parse([*command, *arguments])
-            self.assertEqual({name: parsed[name] for name in given}, given)
+    def test_every_command_takes_the_flag_of_every_setting_as_it_is_spelled_for_a_new_proxy(self):
+        for switch in ("True", "False"):
+            flags = {
+                name: switch if isinstance(declaration.default, bool) else "-x y"
+                for name, declaration in DECLARATIONS.items()
+                if declaration.has_flag
+            }
+            for command in ("", *COMMANDS):
+                self.assertEqual(arguments.parse([*command.split(), *arguments.spelled(flags)]).flags, flags)
 
     def test_a_value_may_be_the_name_of_a_command(self):
-        self.assertEqual(parse("--trace-dir stats"), {"command": None, "trace_dir": "stats"})
+        self.assertEqual(parse("--trace-dir stats"), Arguments("", [], {}, {"trace_dir": "stats"}))
 
     def test_the_misspelt_flag_of_the_original_proxy_works(self):
-        self.assertIs(parse("--no-collasible-reasoning")["collasible_reasoning"], False)
+        self.assertEqual(parse("--no-collasible-reasoning").flags, {"collasible_reasoning": "False"})
 
-    def test_the_action_of_autostart_is_optional_and_may_follow_a_flag(self):
-        for line, action in (("autostart", None), ("autostart off", "off"), ("autostart --port 1 on", "on")):
-            self.assertEqual(parse(line)["action"], action)
-
-    def test_a_harmless_option_of_another_command_is_only_a_warning(self):
-        with self.assertLogs("deepseek_cursor_proxy") as logged:
-            self.assertEqual(parse("doctor --json")["command"], "doctor")
-        self.assertIn("--json is ignored: it belongs to the command `stats`", logged.output[0])
+    def test_a_commands_words_keep_their_order_among_flags(self):
+        for line, words in (
+            ("autostart", []),
+            ("autostart --port 1 on", ["on"]),
+            ("config set --port 1 port -5", ["set", "port", "-5"]),
+        ):
+            self.assertEqual(parse(line).words, words)
 
     def test_each_mistake_is_named(self):
         for line, words in (
             ("--modle x", "Unknown flag --modle. Did you mean --model?"),
             ("stats --dayz=3", "Did you mean --days?"),
             ("-port 1", "Did you mean --port?"),
-            ("stats --reset-access", "--reset-access does not work with `stats`"),
-            ("--clear-reasoning-cache doctor", "Use it without a command"),
-            ("docter", "doctor"),
+            ("stats --reset-access", "Run `deepseek-cursor-proxy --reset-access`"),
+            ("doctor --days 3", "--days belongs to another command. Run `deepseek-cursor-proxy stats --days`"),
+            ("docter", "Did you mean `doctor`?"),
+            ("sk-" + "a" * 32, "Unknown command `[key]`. `deepseek-cursor-proxy --help` lists them"),
             ("autostart maybe", "See `deepseek-cursor-proxy autostart --help`"),
-            ("stats --days -1", "must be a whole number"),
+            ("stop now", "`stop` does not take `now`"),
+            ("stats --days x", "must be a whole number"),
+            ("--port", "expected one argument"),
             ("doctor --api-key sk-1", "set PROXY_API_KEY"),
+            ("--kimi.api-key sk-1", "have no flags"),
+            ("--display-reasoning false", "--no-display-reasoning turns it off"),
+            ("--display-reasoning cursor", "A switch takes no value"),
+            ("--display-reasoning=false", "--no-display-reasoning turns it off"),
         ):
-            with self.subTest(line), self.assertRaises(SettingsError) as raised:
-                parse(line)
-            self.assertIn(words, str(raised.exception))
+            with self.subTest(line):
+                with self.assertRaises(SettingsError) as raised:
+                    parse(line)
+                self.assertIn(words, str(raised.exception))
 
 
 class Help(unittest.TestCase):
@@ -81,6 +93,7 @@ class Help(unittest.TestCase):
         for command, own, foreign in (
             ("stats", "--chats", "--url"),
             ("doctor", "--url", "--days"),
+            ("logs", "-f, --follow", "--json"),
             ("autostart", "on | off", "--reset-access"),
         ):
             text = printed_by(f"{command} --help")
@@ -89,7 +102,9 @@ class Help(unittest.TestCase):
             self.assertLess(text.count("\n"), 30, text)
 
     def test_the_main_help_has_commands_then_common_settings_then_the_rest(self):
-        self.assertRegex(printed_by("--help"), r"(?s)autostart.*common settings:.*--tunnel.*other settings:.*--cors")
+        text = printed_by("-h")
+        self.assertEqual(tuple(re.findall(r"(?m)^  ([a-z]+)  ", text)), COMMANDS)
+        self.assertRegex(text, r"(?s)autostart.*common settings:.*--tunnel.*other settings:.*--cors")
 
     def test_the_main_help_lists_a_setting_only_if_it_has_a_flag(self):
         words = printed_by("--help").replace(",", " ").split()
@@ -100,13 +115,13 @@ class Help(unittest.TestCase):
         self.assertEqual(printed_by("stats --version"), printed_by("--version"))
 
 
-class LogFile(ProxyTest):
+class LogFile(CommandTest):
     def test_a_failure_to_start_is_written_to_the_log_file(self):
         self.assertEqual(self.run_command("--log-file", "my.log", "--port", "x"), (2, ""))
         self.assertIn("error: --port", (self.home / "my.log").read_text())
 
     def test_a_log_file_that_cannot_be_written_is_an_error(self):
-        status, output = self.run_command("--log-file", str(self.home), "--port", "0", "--no-ngrok")
+        status, output = self.do("--log-file", self.home)
         self.assertEqual(status, 2)
         self.assertIn("Cannot write the log file", output)
 
@@ -114,7 +129,8 @@ class LogFile(ProxyTest):
 class StartUp(ProxyTest):
     def printed(self, **settings):
         self.start(**settings)
-        return "\n".join(instructions(self.proxy.service, "127.0.0.1:1"))
+        with redirect_stdout(Screen()):
+            return "\n".join(instructions(self.proxy.service, "127.0.0.1:1"))
 
     def test_it_speaks_of_the_provider_in_use(self):
         text = self.printed(base_url="https://openrouter.ai/api/v1")

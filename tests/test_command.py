@@ -1,5 +1,6 @@
 """The real command: starting, failing to start, being killed and being stopped."""
 
+import os
 import re
 import runpy
 import signal
@@ -7,15 +8,19 @@ import socket
 import stat
 import subprocess
 import sys
+import tempfile
 import unittest
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
 from deepseek_cursor_proxy import __version__
+from deepseek_cursor_proxy.errors import NAME
+from deepseek_cursor_proxy.server import access
 from deepseek_cursor_proxy.settings import values
+from deepseek_cursor_proxy.system import invocation
 
-from .support.client import KEY, OUTSIDE, Client, assistant, result, user
+from .support.client import CURSOR, KEY, OUTSIDE, Client, assistant, result, user
 from .support.deepseek import Gate, Say, Silence, call
 from .support.harness import IS_WINDOWS, ROOT, ProxyTest, posix_only
 from .support.loopback import eventually, free_port
@@ -48,10 +53,67 @@ class Installation(unittest.TestCase):
             values.path("C:\traces")
 
 
+@posix_only
+class AsTyped(ProxyTest):
+    def typed(self, script, root=ROOT, python="/opt/python3.12", in_venv=False, on_path=(), **variables):
+        """`on_path` has pairs of a name on PATH and the file that it links to."""
+        folder = Path(tempfile.mkdtemp(dir=self.home))
+        for name, target in on_path:
+            (folder / name).symlink_to(target)
+        facts = {"argv": [str(script)], "orig_argv": [str(python)], "executable": str(python)}
+        with (
+            mock.patch.dict(os.environ, self.environment(PATH=str(folder), **variables), clear=True),
+            mock.patch.multiple(sys, prefix="venv" if in_venv else "base", base_prefix="base", **facts),
+            mock.patch.object(invocation, "IMPORT_ROOT", root),
+        ):
+            return invocation.as_typed()
+
+    def program(self, name):
+        path = self.home / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o755)
+        return path
+
+    def test_the_script_is_named_by_its_path_only_if_its_name_does_not_lead_to_it(self):
+        script, other = self.program(f"venv/{NAME}"), self.program("other")
+        self.assertEqual(self.typed(script, on_path=[(NAME, script)], in_venv=True), NAME)
+        self.assertEqual(self.typed(script, on_path=[(NAME, other)]), f"~/venv/{NAME}")
+        self.assertEqual(self.typed(f".venv/bin/{NAME}"), f".venv/bin/{NAME}")
+
+    def test_python_has_its_short_name_only_if_that_has_the_same_packages(self):
+        python = self.program("it's mine/python3.12")
+        for options, expected in (
+            ({"on_path": [("python3.12", python), ("python3", python)]}, "python3.12"),
+            ({"on_path": [("python3", python)]}, "python3"),
+            ({"on_path": [("python3", python)], "in_venv": True}, """~/'it'"'"'s mine/python3.12'"""),
+        ):
+            self.assertEqual(
+                self.typed("__main__.py", python=python, **options), f"{expected} -m deepseek_cursor_proxy"
+            )
+
+    def test_the_zipapp_is_named_as_it_was_typed_or_else_by_its_place(self):
+        archive = self.program("my.pyz")
+        typed = os.path.relpath(archive)
+        self.assertEqual(self.typed(typed, root=archive), f"/opt/python3.12 {typed}")
+        self.assertEqual(self.typed("autostart.py", root=archive), "/opt/python3.12 ~/my.pyz")
+
+    def test_a_proxy_in_the_background_names_the_command_as_its_starter_did(self):
+        script = self.home / "bin" / NAME
+        script.parent.mkdir()
+        script.write_text(f"#!{sys.executable}\nfrom deepseek_cursor_proxy.cli import main\nraise SystemExit(main())")
+        script.chmod(0o755)
+        self.command = (NAME,)
+        self.addCleanup(self.run_command, "stop")
+        output = self.run_command("start", "--port", "0", "--no-ngrok")[1]
+        self.assertIn(f"`{NAME} stop`", output)
+        refusal = Client(int(re.search(r":(\d+)/v1", output)[1])).chat(model="gpt-5").error["message"]
+        self.assertIn(f"`{NAME} config set model_aliases", refusal)
+
+
 class Starting(ProxyTest):
     def test_the_first_run_says_what_to_put_into_cursor(self):
         proxy = self.launch()
-        proxy.wait_for(rf"(?s)/status.*deepseek-v4-pro, deepseek-flash.*DeepSeek API key.*:{proxy.port}/v1")
+        proxy.wait_for(rf"(?s)Status.*deepseek-v4-pro, deepseek-flash.*DeepSeek API key.*:{proxy.port}/v1")
         self.assertIn("# port: 9000", self.store.with_name("config.yaml").read_text(encoding="utf-8"))
 
     @posix_only
@@ -61,12 +123,13 @@ class Starting(ProxyTest):
         self.assertGreaterEqual(len(paths), 7)
         self.assertEqual([path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077], [])
 
-    def test_a_held_key_is_never_printed_but_its_token_is(self):
+    def test_neither_a_held_key_nor_the_token_reaches_output_that_is_no_terminal(self):
         proxy = self.launch("--verbose", PROXY_API_KEY=KEY)
-        token = proxy.wait_for(r"API key: +(dcp-\w+)")[1]
-        self.assertIsNone(proxy.chat(user(f"My key is {KEY}"), key=token, headers=OUTSIDE).error)
-        proxy.wait_for(r"(?s)request: .*My key is \[key\].*reply: .*Done")
-        self.assertNotIn(KEY, proxy.output)
+        proxy.wait_for(r"API key: +the token that .* status` shows")
+        token = access.stored_token(self.store)
+        self.assertIsNone(proxy.chat(user(f"I have {KEY} and {token}"), key=token, headers=OUTSIDE).error)
+        proxy.wait_for(r"(?s)request: .*I have \[key\] and \[key\].*reply: .*Done")
+        self.assertNotRegex(proxy.output, f"{KEY}|{token}")
 
     def test_help_and_version(self):
         self.assertEqual(self.run_command("--version"), (0, f"deepseek-cursor-proxy {__version__}\n"))
@@ -90,7 +153,7 @@ class Starting(ProxyTest):
         self.store.parent.write_text("")
         proxy = self.launch("--reasoning-content-path", "store.db", "--collasible-reasoning")
         self.assertIn("Cannot create", proxy.output)
-        self.assertTrue(proxy.chat().text.startswith("<details>"))
+        self.assertTrue(proxy.chat(headers=CURSOR).text.startswith("<details>"))
 
 
 class Stopping(ProxyTest):

@@ -1,66 +1,74 @@
 """`doctor`: what it says of each set-up mistake, and that it leaves the user's data alone."""
 
-import io
-import logging
 import os
 import subprocess
-from contextlib import redirect_stdout
 from unittest import mock
 
-from deepseek_cursor_proxy.cli.doctor import doctor, publishable
+from deepseek_cursor_proxy.backends.completions import enquiries
+from deepseek_cursor_proxy.cli.doctor import publishable
+from deepseek_cursor_proxy.cli.proof import Finding
+from deepseek_cursor_proxy.errors import UpstreamError
+from deepseek_cursor_proxy.settings.sources import flag_of
 
 from .support import loopback, makers
 from .support.client import KEY, OUTSIDE, user
+from .support.commands import CommandTest
 from .support.deepseek import FakeDeepSeek, Say, call
-from .support.harness import ProxyTest, install_script
+from .support.harness import install_script
+from .support.tunnel_edge import Edge
+from .test_proof import model
 
 
-class DoctorTest(ProxyTest):
-    def doctor(self, url=None, key=KEY, stdin=None, **flags):
-        flags = {name: str(value) for name, value in {"port": 0, "tunnel": "none", **flags}.items()}
-        for part in ("usage", "web"):
-            self.addCleanup(logging.getLogger(f"deepseek_cursor_proxy.{part}").setLevel, logging.NOTSET)
-        with (
-            mock.patch.dict(os.environ, self.environment(DEEPSEEK_API_KEY=key), clear=True),
-            mock.patch("sys.stdin", stdin),
-            redirect_stdout(io.StringIO()) as printed,
-        ):
-            status = doctor(flags, url)
-        output = printed.getvalue()
+class DoctorTest(CommandTest):
+    def environment(self, **variables):
+        return super().environment(**{"PROXY_PROVIDER": "deepseek", **variables})
+
+    def doctor(self, key=KEY, variables=None, **flags):
+        """`key` is typed when it asks for one."""
+        arguments = [f"{flag_of(name)}={value}" for name, value in flags.items()]
+        with mock.patch("getpass.getpass", return_value=f" {key} ") as self.asking:
+            status, output = self.do("doctor", *arguments, stdin=mock.Mock(), **variables or {})
         for private in filter(None, (key[-4:], str(self.home))):
             self.assertNotIn(private, output)
         self.assertEqual(status, int("FAIL" in output), output)
         return output
 
+    def through(self, edge):
+        """It needs a process of its own, because each reads SSL_CERT_FILE only once."""
+        return self.run_command("doctor", **edge.variables)[1]
+
+    def another_provider(self, *models):
+        other = FakeDeepSeek(rules=makers.rules)
+        self.addCleanup(other.close)
+        other.models = models
+        return other
+
     def will_call_the_tool(self):
         self.deepseek.will(Say("R1", calls=[call("get_code", "{}")]))
 
-    def install_ngrok(self, plan):
-        install_script(self.home / "bin", "ngrok", "tests.support.tunnel_agent", "ngrok", self.home, plan)
+    def install(self, kind, plan="ok"):
+        install_script(self.home / "bin", kind, "tests.support.tunnel_agent", kind, self.home, plan)
 
-    def port_with_tunnel(self, **state):
-        port = self.client.port
-        self.proxy.server.tunnel_state = lambda: {"kind": "ngrok", "url": "", "problem": "", "since": 0, **state}
-        return port
+    def with_tunnel(self, kind, plan="ok", until="Base URL: +http"):
+        self.install(kind, plan)
+        proxy = self.launch("--tunnel", kind)
+        proxy.wait_for(until)
+        return proxy
 
 
 class Findings(DoctorTest):
-    def test_a_budget_that_is_spent_fails_even_without_a_key(self):
-        self.chat()
-        self.stop()
-        self.assertRegex(self.doctor(key="", daily_budget_usd=5), r"ok +Budget +today has cost \$0\.000\d+ of \$5")
-        self.assertRegex(self.doctor(key="", daily_budget_usd="0.00001"), r"FAIL +Budget .*used up")
-
     def test_everything_works(self):
-        self.install_ngrok("direct")
-        proxy = self.launch("--ngrok")
-        proxy.wait_for("Base URL: ")
-        self.will_call_the_tool()
-        output = self.doctor(port=proxy.port)
-        self.assertEqual([line.split()[0] for line in output.splitlines()[1:-1]], ["ok"] * 11, output)
-        self.assertIn("7.50 USD", output)
-        self.assertEqual(self.deepseek.reasonings, ["R1"])
+        proxy = self.with_tunnel("ngrok", "direct")
+        self.deepseek.otherwise = model()
+        output = self.doctor()
+        self.assertEqual([line.split()[0] for line in output.splitlines()[1:-1]], ["ok"] * 14, output)
+        self.assertRegex(output, r"(?s)7.50 USD.*Reasoning +the model reads it.*\nNo check failed.\n\Z")
         self.assertEqual(proxy.chat(key="sk-the-key-in-cursor", headers=OUTSIDE).status, 200)
+
+    def test_a_warning_is_counted_and_fails_nothing(self):
+        warning = Finding("Next round", "warn", f"it loses it, {KEY}")
+        with mock.patch("deepseek_cursor_proxy.cli.doctor.prove", return_value=[warning]):
+            self.assertRegex(self.doctor(), r"warn +Next round +it loses it.*\nNo check failed. See 1 warning above")
 
     def test_a_proxy_that_does_not_run_is_not_called_ok(self):
         self.assertRegex(self.doctor(key=""), r"skip +Proxy +not running")
@@ -72,40 +80,51 @@ class Findings(DoctorTest):
             self.doctor(key=""), rf"(?s)model deepseek-flash.*ok +Proxy +running on 127.0.0.1:{proxy.port}"
         )
 
-    def test_an_earlier_release_that_autostart_runs_is_found_and_called_older(self):
-        answers = {
-            "/healthz": {"service": "deepseek-cursor-proxy", "run_id": "1"},
-            "/status.json": {"version": "1.0.9"},
-        }
-        old = loopback.Server(lambda handler: handler.reply(200, answers[handler.path]))
-        self.addCleanup(old.close)
-        self.store.parent.mkdir()
-        self.store.with_name("proxy.log").write_text(f"deepseek-cursor-proxy 1.0.9 is listening on {old.url}\n")
-        self.assertRegex(self.doctor(key=""), r"FAIL +Proxy +The running proxy is release 1.0.9, which is older")
-        self.assertRegex(self.run_command("stop")[1], "of an earlier release .* Press Ctrl-C")
+    def test_it_shows_the_running_proxys_notices_each_once(self):
+        client = self.findable(daily_budget_usd=0.00001)
+        client.chat()
+        self.assertLogged("cost=")
+        output = self.doctor(key="")
+        self.assertRegex(output, "FAIL +Notice +The daily budget is used up")
+        self.assertIn("1 check failed", output)
 
-    def test_it_shows_the_running_proxys_notices(self):
-        self.deepseek.has_money = False
-        self.chat()
-        self.assertLogged(" 402 ")
-        self.assertRegex(self.doctor(key="", port=self.client.port), "FAIL +Notice +The DeepSeek account is empty")
+    def test_someone_with_only_kimis_key_gets_kimis_loop_and_is_asked_for_nothing(self):
+        kimi = self.another_provider("kimi-k3")
+        kimi.will(Say("R1", calls=[call("get_code", "{}", "get_code_0")]))
+        self.write_config(f"kimi.base_url: {kimi.url}\nkimi.api_key: sk-good-key")
+        output = self.doctor()
+        self.assertRegex(output, r"(?s)model kimi/kimi-k3.*ok +Access +Cursor needs the token.*ok +Tool loop +kimi/")
+        self.assertEqual((kimi.headers[0]["Authorization"], self.asking.called), ("Bearer sk-good-key", False))
+        self.assertEqual(self.deepseek.accepted, 0)
 
-    def test_it_checks_each_added_provider_with_its_own_key_and_runs_the_loop_on_the_named_model(self):
-        other = FakeDeepSeek(rules=makers.rules)
-        self.addCleanup(other.close)
-        other.models = ("kimi-k3",)
-        other.will(Say("R1", calls=[call("get_code", "{}", "get_code_0")]))
-        self.store.parent.mkdir()
-        lines = (
-            f"{name}.base_url: {other.url}\n{name}.api_key: sk-{key}-key\n"
-            for name, key in (("kimi", "good"), ("glm", "wrong"))
+    def test_each_added_provider_is_checked_with_its_own_key_and_only_the_named_model_gets_a_loop(self):
+        other = self.another_provider("kimi-k3")
+        self.write_config(
+            f"kimi.base_url: {other.url}\nkimi.api_key: sk-good-key\n"
+            f"glm.base_url: {other.url}\nglm.api_key: sk-wrong-key"
         )
-        self.store.with_name("config.yaml").write_text("".join(lines))
-        output = self.doctor(key="", model="kimi/kimi-k3")
+        self.will_call_the_tool()
+        output = self.doctor(model="deepseek-v4-pro")
         self.assertRegex(
-            output, r"ok +kimi .*\nok +API key .*\nok +Model .*\nok +Tool loop .*\nok +glm .*\nFAIL +API key"
+            output, r"(?s)ok +Tool loop.*ok +kimi [^\n]*\nok +API key [^\n]*\nok +glm [^\n]*\nFAIL +API key"
         )
-        self.assertEqual((other.reasonings, other.headers[0]["Authorization"]), (["R1"], "Bearer sk-good-key"))
+        self.assertEqual(other.requests, [])
+
+    def test_a_fallback_and_a_model_for_sub_agents_must_be_offered_and_within_one_clients_reach(self):
+        kimi = self.another_provider("kimi-k3")
+        added = f"kimi.base_url: {kimi.url}\nkimi.api_key: sk-good-key\n"
+        for lines, expected in (
+            (f"api_key: {KEY}\nfallback_model: kimi/kimi-k3", "ok +Fallback +kimi/kimi-k3 is offered"),
+            (f"api_key: {KEY}\nfallback_model: kimi/kimi-k9", "FAIL +Fallback +Kimi has no model named kimi-k9"),
+            (f"api_key: {KEY}\nsubagent_model: deepseek-flash:low", "ok +Sub-agents +deepseek-flash is offered"),
+            ("fallback_model: kimi/kimi-k3", "FAIL +Fallback +No client can use both.*config set api_key"),
+            ("kimi.fallback_model: deepseek-flash", "FAIL +Fallback +No client can use both"),
+            ("access_token: mine\nfallback_model: kimi/kimi-k3", "ok +Fallback"),
+            ("subagent_model: deepseek-flash", "skip +Sub-agents +the proxy has no key"),
+        ):
+            self.write_config(added + lines)
+            with self.subTest(lines), mock.patch("deepseek_cursor_proxy.cli.doctor.prove", return_value=[]):
+                self.assertRegex(self.doctor(key=""), expected)
 
     def test_a_port_that_another_program_has(self):
         self.assertRegex(self.doctor(key="", port=self.deepseek.port), r"FAIL +Proxy .*already in use")
@@ -117,47 +136,73 @@ class Findings(DoctorTest):
         self.assertRegex(self.doctor(key="", tunnel="ngrok"), r"FAIL +Tunnel .*ngrok.com/download")
 
     def test_an_installed_tunnel_program(self):
-        self.install_ngrok("ok")
+        self.install("ngrok")
         self.assertRegex(self.doctor(key="", tunnel="ngrok"), r"ok +Tunnel +ngrok is installed")
 
     def test_a_tunnel_that_is_starting(self):
-        self.assertRegex(self.doctor(key="", port=self.port_with_tunnel(state="starting")), r"skip +Tunnel .*starting")
+        self.with_tunnel("ngrok", "silent", until="Local URL")
+        self.assertRegex(self.doctor(key=""), r"warn +Notice +The tunnel is starting.*\nskip +Tunnel")
 
     def test_a_tunnel_that_has_failed(self):
-        output = self.doctor(key="", port=self.port_with_tunnel(state="failed", problem="Add a token."))
-        self.assertRegex(output, r"FAIL +Tunnel +Add a token")
-        self.assertIn("Not checked: Public URL, API key.", output)
+        self.with_tunnel("ngrok", "4018", until="No public URL")
+        output = self.doctor(key="")
+        self.assertRegex(output, r"FAIL +Notice +No public URL. ngrok needs the authtoken")
+        self.assertIn("1 check failed. Not checked: Tunnel, Public URL, API key.", output)
+
+    def test_a_funnel_is_proved_only_by_a_request_that_came_through_it(self):
+        edge = Edge(self)
+        self.with_tunnel("tailscale")
+        self.assertRegex(self.through(edge), r"ok +Public URL .*ts.net/v1 reaches")
+        edge.is_inside_tailnet = True
+        self.assertRegex(self.through(edge), r"skip +Public URL .*does not prove")
+
+    def test_it_sees_that_ngroks_allowance_is_used_up(self):
+        edge = Edge(self)
+        self.install("ngrok")
+        self.launch("--tunnel", "ngrok", **edge.variables).wait_for("Base URL: +http")
+        for code, words in (("ERR_NGROK_725", "allowance is used up"), ("727", "used up"), ("1", "with ERR_NGROK_1;")):
+            edge.ngrok_error = code
+            self.assertRegex(self.through(edge), f"FAIL +Public URL .*{words}")
 
     def test_a_wrong_base_url(self):
-        port = self.client.port
+        port = self.findable().port
         for url, words in (
+            ("my tunnel", "The Base URL "),
             (f"http://localhost:{port}/v1", "refuse a private address"),
+            (f"http://127.0.0.1:{port}/v1", "refuse a private address"),
             (f"http://localhost:{port}/v1/chat/completions", f"Use http://localhost:{port}/v1\n"),
         ):
-            self.assertIn(words, self.doctor(url, port=port, key=""))
+            self.assertIn(words, self.doctor(url=url, key=""))
 
     def test_a_public_url_that_leads_elsewhere(self):
-        offline = loopback.Server(lambda handler: handler.reply(404, b"", {"ngrok-error-code": "ERR_NGROK_3200"}))
-        another = loopback.Server(lambda handler: handler.reply(200, {"run_id": "another"}))
-        for server, words in ((offline, "No running ngrok serves this URL"), (another, "leads to another proxy")):
+        self.findable()
+        for answer, words in (
+            ((404, b"", {"ngrok-error-code": "ERR_NGROK_3200"}), "No running ngrok serves this URL"),
+            ((200, {"run_id": "another"}), "leads to another proxy"),
+            ((404, b""), "leads to something else (HTTP 404)"),
+        ):
+            server = loopback.Server(lambda handler, answer=answer: handler.reply(*answer))
             self.addCleanup(server.close)
-            self.assertIn(words, self.doctor(ngrok_url=server.url, port=self.client.port, key=""))
+            self.assertIn(words, self.doctor(ngrok_url=server.url, key=""))
 
     def test_a_wrong_key(self):
         self.assertRegex(self.doctor(key="sk-wrong-key"), r"FAIL +API key.*Check the DeepSeek")
 
     def test_a_key_that_does_not_own_the_public_url(self):
-        self.chat(key="sk-the-old-key", headers=OUTSIDE)
+        self.findable(provider="deepseek").chat(key="sk-the-old-key", headers=OUTSIDE)
         self.assertRegex(self.doctor(), r"FAIL +Access .*--reset-access")
 
     def test_a_key_that_the_proxy_holds(self):
         self.will_call_the_tool()
-        self.assertRegex(self.doctor(key="", api_key=KEY, access_token="mine"), r"(?s)holds the key.*ok +Tool loop")
+        self.assertRegex(
+            self.doctor(variables={"PROXY_API_KEY": KEY}, access_token="mine"),
+            r"(?s)a key of access_token.*ok +Tool loop",
+        )
 
     def test_a_key_that_the_proxy_holds_in_a_header(self):
         self.will_call_the_tool()
-        output = self.doctor(key="", extra_headers=f"Authorization=Bearer {KEY}")
-        self.assertRegex(output, r"(?s)holds the key.*ok +Tool loop")
+        output = self.doctor(variables={"PROXY_EXTRA_HEADERS": f"Authorization=Bearer {KEY}"})
+        self.assertRegex(output, r"(?s)needs the token.*ok +Tool loop")
         self.assertNotIn(KEY, output)
 
     def test_no_balance(self):
@@ -184,14 +229,12 @@ class Findings(DoctorTest):
 class AskingForTheKey(DoctorTest):
     def test_at_a_terminal_it_asks(self):
         self.will_call_the_tool()
-        with mock.patch("getpass.getpass", return_value=f" {KEY} "):
-            output = self.doctor(key="", stdin=mock.Mock())
-        self.assertRegex(output, r"ok +Tool loop")
-        self.assertNotIn(KEY, output)
+        self.assertRegex(self.doctor(), r"ok +Tool loop")
+        self.assertEqual(self.deepseek.headers[0]["Authorization"], f"Bearer {KEY}")
 
     def test_the_end_of_input_skips_the_live_checks(self):
         with mock.patch("getpass.getpass", side_effect=EOFError):
-            self.assertRegex(self.doctor(key="", stdin=mock.Mock()), r"skip +API key +set DEEPSEEK_API_KEY")
+            self.assertRegex(self.do("doctor", stdin=mock.Mock())[1], r"skip +API key +enter your DeepSeek API key")
 
     def test_with_input_from_the_null_device_it_does_not_wait(self):
         command = [*self.command, "doctor", "--port", "0", "--no-ngrok"]
@@ -209,14 +252,15 @@ class TheUsersData(DoctorTest):
         before = self.store.read_bytes()
         self.will_call_the_tool()
         output = self.doctor(reasoning_cache_max_rows=1, trace_dir=self.home / "traces")
-        self.assertRegex(output, r"(?s)ok +Store .*holds 2 replies.*ok +Tool loop")
+        self.assertRegex(output, r"(?s)ok +Store .*of 2 turns.*ok +Tool loop")
         self.assertEqual(self.store.read_bytes(), before)
         self.assertFalse((self.home / "traces").exists())
 
     def test_the_store_of_a_running_proxy_gets_no_reply_from_the_tool_loop(self):
         self.will_call_the_tool()
-        self.assertRegex(self.doctor(port=self.client.port), r"ok +Tool loop")
-        self.assertIn("holds 0 replies", self.doctor(key=""))
+        self.findable()
+        self.assertRegex(self.doctor(), r"ok +Tool loop")
+        self.assertIn("of 0 turns", self.doctor(key=""))
 
     def test_a_missing_store_is_not_created(self):
         self.will_call_the_tool()
@@ -243,14 +287,32 @@ class TheUsersData(DoctorTest):
 
 
 class Secrets(DoctorTest):
-    def test_in_a_terminal_deepseeks_variable_is_not_sent_to_another_provider(self):
-        with mock.patch("deepseek_cursor_proxy.cli.doctor.has_keyboard", return_value=True):
-            self.assertIn("enter your OpenRouter API key", self.doctor(provider="openrouter"))
-            self.will_call_the_tool()
-            self.assertIn("DeepSeek accepts it", self.doctor())
+    def test_deepseeks_variable_goes_to_deepseeks_own_host_alone(self):
+        for provider, base_url, is_sent in (
+            ("", "https://api.deepseek.com", True),
+            ("", "https://openrouter.ai/api/v1", False),
+            ("", "https://gateway.example/v1", False),
+            ("deepseek", "https://gateway.example/v1", False),
+        ):
+            variables = {"PROXY_PROVIDER": provider, "PROXY_BASE_URL": base_url, "DEEPSEEK_API_KEY": KEY}
+            refusal = UpstreamError("No.", status=401)
+            with self.subTest(variables), mock.patch.object(enquiries, "served_models", side_effect=refusal) as asked:
+                self.do("doctor", **variables)
+                self.assertEqual([one.args[1] for one in asked.call_args_list], ["", KEY] if is_sent else [""])
+
+    def test_a_key_that_is_for_another_host_is_sent_nowhere(self):
+        self.write_config(f"extra_headers: Authorization=Bearer {KEY}")
+        self.running().stop()
+        seen = []
+        other = loopback.Server(lambda handler: (seen.append(str(handler.headers)), handler.reply(200, {"data": []})))
+        self.addCleanup(other.close)
+        self.assertRegex(self.doctor(base_url=other.url), "FAIL +API key +The key in extra_headers is for")
+        self.write_config("")
+        self.assertRegex(self.doctor(key="sk-ant-mine", base_url=other.url), "FAIL +API key .* is Anthropic's")
+        self.assertNotIn("Bearer", "".join(seen))
 
     def test_it_does_not_judge_access_by_settings_that_it_cannot_read(self):
         proxy = self.launch(PROXY_API_KEY="sk-held")
         proxy.wait_for("Base URL")
         self.will_call_the_tool()
-        self.assertIn("PROXY_API_KEY of the running proxy decides that", self.doctor(port=proxy.port))
+        self.assertIn("PROXY_API_KEY of the running proxy decides that", self.doctor())

@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import threading
+import unittest
 from contextlib import suppress
 
 from .support.client import CURSOR, KEY, OUTSIDE, Client, result, user
+from .support.commands import CommandTest
 from .support.deepseek import FakeDeepSeek, Say, call
-from .support.harness import ProxyTest, install_script, posix_only
+from .support.harness import install_script, posix_only
 from .support.loopback import eventually, free_port
-from .support.tunnel_agent import TOKEN
+from .support.tunnel_agent import FUNNEL_LINK, TOKEN
+from .support.tunnel_edge import Edge
 
 # The terminal must be the child's own, or the developer's would be asked for the key.
 ON_ITS_TERMINAL = (
@@ -66,15 +69,17 @@ class Terminal:
 
 
 @posix_only
-class Setup(ProxyTest):
+class Setup(CommandTest):
     def setup(self, *flags, **variables):
         """The "browser" notes the address that it is given."""
         browser = self.home / "bin" / "browser"
         browser.parent.mkdir(exist_ok=True)
         browser.write_text('#!/bin/sh\necho "$1" > ~/opened\n')
         browser.chmod(0o755)
-        self.addCleanup(self.run_command, "stop")
-        environment = self.environment(**{"PROXY_PORT": "0", "BROWSER": str(browser), **variables})
+        self.addCleanup(self.do, "stop")
+        environment = self.environment(
+            **{"PROXY_PORT": "0", "PROXY_PROVIDER": "deepseek", "BROWSER": str(browser), **variables}
+        )
         terminal = Terminal([*self.command, "setup", *flags], self.home, environment)
         self.addCleanup(terminal.close)
         self.addCleanup(lambda: self.assertNotRegex(terminal.screen, f"Traceback|{KEY}|{TOKEN}"))
@@ -83,10 +88,16 @@ class Setup(ProxyTest):
     def install(self, kind="ngrok", plan="direct"):
         install_script(self.home / "bin", kind, "tests.support.tunnel_agent", kind, self.home, plan)
 
-    def up_to_the_tunnel(self, key=KEY):
-        terminal = self.setup()
+    def another_provider(self):
+        other = FakeDeepSeek()
+        self.addCleanup(other.close)
+        return other
+
+    def up_to_the_tunnel(self, key=KEY, **variables):
+        terminal = self.setup(**variables)
         terminal.answer("API key", key)
         terminal.answer("another provider")
+        terminal.answer("sub-agents")
         return terminal
 
     def last_questions(self, terminal, at_login="n"):
@@ -104,7 +115,7 @@ class Setup(ProxyTest):
         self.last_questions(terminal, at_login="")  # No service manager is on this PATH.
         values = terminal.expect(r"(?s)reaches this proxy.*model: +(\S+).*Key: +(\S+).*URL: +\S+:(\d+)/v1.*Waiting")
         self.assertIn("Balance: 7.50 USD", terminal.screen)
-        self.assertEqual(self.settings(), ["display_reasoning: cursor", f"api_key: {KEY}"])
+        self.assertEqual(self.settings(), [f"api_key: {KEY}"])
         self.assertEqual(
             (self.config.stat().st_mode & 0o777, TOKEN in (self.home / "ngrok.yml").read_text()), (0o600, True)
         )
@@ -112,17 +123,16 @@ class Setup(ProxyTest):
         cursor, item = Client(int(values[3])), call()
         as_cursor = {"model": values[1], "key": values[2], "headers": CURSOR | OUTSIDE}
         cursor.chat(**as_cursor | {"key": "sk-a-slip"})
-        terminal.expect("Cursor's request has arrived, but failed: From outside, the API key must be the token")
+        terminal.expect("Cursor's request has arrived, but failed: .*token")
         self.deepseek.will(Say("R1", calls=[item]))
         turn = cursor.chat(user(), **as_cursor).turn
         terminal.expect("Cursor's first request has arrived")
         self.assertEqual(
             (terminal.process.wait(60), (self.home / "opened").read_text()),
-            (0, f"http://127.0.0.1:{cursor.port}/status\n"),
+            (0, self.report()["status_url"] + "\n"),
         )
 
-        other = FakeDeepSeek()
-        self.addCleanup(other.close)
+        other = self.another_provider()
         again = self.setup()
         again.answer(r"\[keep the present one")
         again.answer("another provider", "y")
@@ -130,14 +140,117 @@ class Setup(ProxyTest):
         again.answer("Its address", other.url)
         again.answer("Kimi API key", "sk-kimi")
         again.answer("another provider")
+        again.answer("(?s)cheaper models of DeepSeek fall back.*The fallback, such as kimi/kimi-k3", "nobody/nothing")
+        again.answer("(?s)does not work.*The fallback", "kimi/kimi-k3")
+        again.answer("sub-agents, such as the cheaper deepseek-flash", "yes")
+        again.answer("(?s)Type the model's name.*sub-agents", "deepseek-flash")
         again.answer(r"Which one\? \[ngrok")
         again.answer("Name chats", "y")
         again.answer(r"every login\? \[no")
         again.expect(rf"(?s){values[2]}.*:{cursor.port}/v1.*kimi/kimi-k3.*Waiting")
-        self.assertEqual((again.interrupt(), len(self.settings())), (0, 5))
+        self.assertEqual((again.interrupt(), len(self.settings())), (0, 6))
+        self.assertLessEqual({"fallback_model: kimi/kimi-k3", "subagent_model: deepseek-flash"}, set(self.settings()))
         self.assertEqual(
             (cursor.chat(user(), turn, result(item), **as_cursor).status, self.deepseek.reasonings), (200, ["R1"])
         )
+
+    def check_a_tool_loop_through(self, edge, terminal):
+        model, key, url = terminal.expect(
+            r"(?s)custom model: +(\S+).*Key: +(\S+)\n.*URL: +(https\S+).*Waiting"
+        ).groups()
+        cursor, item = edge.client(url), call()
+        self.deepseek.will(Say("R1", calls=[item]))
+        turn = cursor.chat(user(), model=model, key=key, headers=CURSOR).turn
+        self.assertIsNone(cursor.chat(user(), turn, result(item), model=model, key=key, headers=CURSOR).error)
+        self.assertEqual((self.deepseek.reasonings, terminal.process.wait(60)), (["R1"], 0))
+
+    def test_it_leads_to_a_restored_tool_loop_through_each_tunnel(self):
+        edge = Edge(self)
+        (self.home / "ngrok.yml").write_text("authtoken: mine")
+        for kind in ("ngrok", "cloudflared", "tailscale"):
+            with self.subTest(kind):
+                self.install(kind, "ok")
+                terminal = self.up_to_the_tunnel(**edge.variables)
+                terminal.answer("Which one", kind)
+                self.last_questions(terminal)
+                terminal.expect("reaches this proxy")
+                self.check_a_tool_loop_through(edge, terminal)
+
+    def test_it_waits_until_funnel_is_switched_on_and_a_request_inside_the_tailnet_proves_nothing(self):
+        edge = Edge(self)
+        edge.is_inside_tailnet = True
+        self.install("tailscale", "link-waits")
+        terminal = self.up_to_the_tunnel(**edge.variables)
+        terminal.answer(r"(?s)tailscale \(installed\)[^\n]*can be slow.*Which one\? \[tailscale")
+        self.last_questions(terminal)
+        terminal.expect(re.escape(FUNNEL_LINK))
+        (self.home / "funnel-on").touch()
+        terminal.expect("does not prove the public path")
+        edge.is_inside_tailnet = False
+        self.check_a_tool_loop_through(edge, terminal)
+        self.assertEqual((terminal.screen.count(FUNNEL_LINK), "reaches this proxy" in terminal.screen), (1, False))
+
+    def test_someone_with_only_kimis_key_is_given_kimis_model_and_the_token(self):
+        kimi = self.another_provider()
+        terminal = self.setup()
+        terminal.answer("API key")
+        terminal.answer("another provider", "y")
+        terminal.answer("Which one", "kimi")
+        terminal.answer(r"(?s)For China, its address is https://api.moonshot.cn.*Its address", kimi.url)
+        terminal.answer("Kimi API key", "sk-kimi")
+        terminal.answer("another provider")
+        terminal.answer("sub-agents")
+        terminal.answer("Which one", "none")
+        self.last_questions(terminal)
+        model, key, rest = terminal.expect(r"(?s)Model: +(\S+).*API key: +(\S+)\n(.*)Waiting").groups()
+        self.assertEqual(
+            (self.found().chat(model=model, key=key, headers=OUTSIDE).status, model), (200, "kimi/kimi-k3")
+        )
+        self.assertEqual(kimi.headers[-1]["Authorization"], "Bearer sk-kimi")
+        self.assertNotRegex(rest, "deepseek-(v4|flash)")
+        self.assertRegex(self.do("status")[1], rf"API key: +{key}\b.*\n +Models: +kimi/kimi-k3")
+
+    def test_another_companys_key_is_refused_with_whose_it_is_and_sent_nowhere(self):
+        terminal = self.setup()
+        for prefix, issuer in (("sk-proj-", "OpenAI"), ("sk-ant-", "Anthropic"), ("sk-or-", "OpenRouter")):
+            terminal.answer("API key", f"{prefix}mine")
+            terminal.expect(f"This API key is {issuer}'s, so the proxy does not send it to DeepSeek.\n")
+        self.assertEqual(self.deepseek.accepted, 0)
+
+    def test_a_key_follows_a_new_address_only_if_it_is_typed_again(self):
+        old, new = self.another_provider(), self.another_provider()
+        self.write_config(f"api_key: {KEY}\nkimi.base_url: {old.url}\nkimi.api_key: sk-kimi\ntunnel: none")
+        terminal = self.setup()
+        terminal.answer("API key")
+        for key in ("", "sk-kimi"):
+            self.assertEqual(new.accepted, 0)
+            terminal.answer("another provider", "y")
+            terminal.answer("Which one", "kimi")
+            terminal.answer("Its address", new.url)
+            terminal.answer(r"Kimi API key \(hidden\) \[none", key)
+        for question in ("another provider", "sub-agents", "Which one"):
+            terminal.answer(question)
+        self.last_questions(terminal)
+        token = terminal.expect(r"API key: +(dcp-\w+)")[1]
+        self.assertIsNone(self.found().chat(model="kimi/kimi-k3", key=token).error)
+        self.assertEqual(new.headers[-1]["Authorization"], "Bearer sk-kimi")
+
+    @unittest.skipUnless(sys.platform == "linux", "the real command chooses systemd only on Linux")
+    def test_autostart_is_turned_on_survives_a_cancelled_run_and_is_turned_off(self):
+        install_script(self.home / "bin", "systemctl", "tests.support.login_service")
+        self.install("cloudflared", plan="silent")
+        for tunnel, at_login, state in (
+            ("none", "y", "is on, and its proxy is running"),
+            ("cloudflared", "n", "is on, and its proxy is running"),
+            ("none", "n", "is off"),
+        ):
+            terminal = self.up_to_the_tunnel()
+            terminal.answer("Which one", tunnel)
+            self.last_questions(terminal, at_login)
+            terminal.expect("Waiting for the first" if tunnel == "none" else "runs in the background")
+            terminal.interrupt()
+            self.assertIn(state, self.do("autostart")[1])
+            self.assertEqual(self.found().chat(key=KEY).status, 200)
 
     def test_a_wrong_key_is_asked_for_again_and_a_local_client_needs_no_tunnel(self):
         self.deepseek.has_money = False
@@ -153,11 +266,12 @@ class Setup(ProxyTest):
         terminal.answer("Which one", "vllm")
         terminal.answer("Its address")
         terminal.answer("(?s)vllm was not added.*another provider")
+        terminal.answer("sub-agents")
         terminal.answer("Which one", "n")
         terminal.answer("(?s)Answer with one of.*Which one", "none")
         self.last_questions(terminal)
         terminal.expect(r"(?s)Enter these in your client.*Base URL: +http://127.0.0.1:\d+/v1.*Waiting")
-        self.assertEqual(self.settings(), ["display_reasoning: cursor", "tunnel: none", f"api_key: {KEY}"])
+        self.assertEqual(self.settings(), ["tunnel: none", f"api_key: {KEY}"])
 
     def test_without_a_tunnel_program_it_says_how_to_install_one_and_looks_again(self):
         terminal = self.up_to_the_tunnel(key="")
@@ -174,7 +288,7 @@ class Setup(ProxyTest):
         terminal.answer("Which one")
         self.last_questions(terminal)
         terminal.expect("The public URL does not work. ngrok's authtoken is wrong.*Your answers are saved")
-        self.assertEqual((terminal.process.wait(60), len(self.settings())), (1, 2))
+        self.assertEqual((terminal.process.wait(60), len(self.settings())), (1, 1))
 
     def test_ctrl_c_at_a_question_leaves_nothing_behind(self):
         self.install()
@@ -205,13 +319,13 @@ class Setup(ProxyTest):
         self.last_questions(terminal)
         eventually((self.home / "starts.jsonl").exists)
         self.assertEqual(terminal.interrupt(), 130)
-        eventually(lambda: re.search(r"(?s)URL: +http://127.*2.00 of the budget", self.run_command("status")[1]))
+        eventually(lambda: re.search(r"(?s)URL: +http://127.*2.00 of the budget", self.do("status")[1]))
 
     def test_it_refuses_to_begin_if_a_new_proxy_would_lack_the_running_ones_access_token(self):
         self.launch(PROXY_ACCESS_TOKEN="mine").wait_for("Base URL")
         self.setup().expect("lack its access_token. Nothing was changed.*config set access_token")
-        self.run_command("config", "set", "access_token", typed="mine\n")
-        self.setup().expect("1. API keys")
+        self.write_config("access_token: mine")
+        self.setup().expect("1. Providers")
 
     def test_a_key_that_cannot_be_checked_is_kept_only_on_request_and_an_empty_account_is_named(self):
         self.deepseek.has_money = False
@@ -229,6 +343,8 @@ class Setup(ProxyTest):
             terminal.expect(verdict)
         terminal.answer("without the check", "y")
         terminal.answer("another provider")
+        terminal.answer("The fallback")
+        terminal.answer("sub-agents")
         terminal.answer("Which one", "none")
         self.last_questions(terminal)
         terminal.expect("Waiting")
@@ -240,11 +356,12 @@ class Setup(ProxyTest):
             terminal = self.setup(*flags, PROXY_PORT="")
             terminal.answer("API key", key)
             terminal.answer("another provider")
+            terminal.answer("sub-agents")
             terminal.answer("Which one", tunnel)
             terminal.answer("Name chats")
             terminal.answer(rf"every login\? \[{default}", "n")
             terminal.expect(f"(?s):{port}/v1.*Waiting")
-            self.run_command("stop")
+            self.do("stop")
 
     def test_it_says_when_a_variable_would_win_over_the_typed_key(self):
         terminal = self.setup(PROXY_API_KEY="sk-stale")
@@ -252,7 +369,7 @@ class Setup(ProxyTest):
         terminal.expect("PROXY_API_KEY still wins over the file")
 
 
-class WithoutATerminal(ProxyTest):
+class WithoutATerminal(CommandTest):
     def test_it_asks_nothing_and_names_the_commands(self):
-        status, output = self.run_command("setup")
-        self.assertEqual((status, output.count("config set"), self.config.exists()), (1, 3, False))
+        status, output = self.do("setup")
+        self.assertEqual((status, output.count("config set"), self.config.exists()), (1, 2, False))

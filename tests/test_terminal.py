@@ -78,7 +78,7 @@ class Lines(OutputTest):
         self.assertIn("x" * 50_000, self.screen.getvalue())
 
     def test_json_stays_whole_and_holds_nothing_that_a_terminal_would_obey(self):
-        value = {"advice": "余额不足，请充值。" * 2000 + "\x1b[2J\x7f\u202e"}
+        value = {"advice": "余额不足。请充值。" * 2000 + "\x1b[2J\x7f\u202e"}
         terminal.say_json(value)
         self.assertEqual(json.loads(self.screen.getvalue()), value)
         self.assertTrue(self.screen.getvalue().replace("\n", "").isprintable())

@@ -5,190 +5,222 @@ import os
 import platform
 import re
 import socket
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .. import __version__
 from ..chat import Caller
-from ..errors import CheckFailed, CheckSkipped, ProxyError, SetupError
+from ..errors import NAME, CheckFailed, CheckSkipped, ProxyError, SetupError, command, config_command, counted
+from ..models import names, providers
+from ..models.names import Offer
+from ..models.routes import Route
 from ..reasoning.stored import ReplyStore
 from ..server.access import Gate
-from ..server.app import Proxy
 from ..server.listener import cannot_listen
 from ..server.tunnels.supervisor import explain_missing
-from ..settings.routes import routes_of
+from ..settings.routes import offer_of
 from ..settings.schema import Settings
 from ..store import Database, StoreUnavailable
 from ..system import processes
-from ..system.jsontext import JsonObject, member, members
-from ..system.limits import Limits
-from ..system.terminal import ask_secret, has_keyboard, redact, say
-from ..usage.budget import Budget
-from ..usage.costs import dollars
-from ..usage.ledger import Ledger
-from ..usage.prices import Prices
-from . import checks, probes, running
+from ..system.jsontext import JsonObject, member
+from ..system.terminal import ask_secret, redact, say
+from . import checks, control, running
+from .launch import checked
+from .proof import Finding, prove
+from .running import Running
+
+_FAULTS = (SetupError, ProxyError, StoreUnavailable, OSError)
+_OTHER_MODELS = {"fallback_model": "Fallback", "subagent_model": "Sub-agents"}  # Each setting's check.
 
 
 def doctor(flags: Mapping[str, str], url: str | None) -> int:
-    say(f"deepseek-cursor-proxy {__version__}, Python {platform.python_version()}, {platform.system()}")
-    for part in ("usage", "server"):  # They would log the requests and the end of doctor's own proxy.
-        logging.getLogger(f"deepseek_cursor_proxy.{part}").setLevel(logging.ERROR)
-    run = _Checks(url)
-    run.run(flags)
-    summary = f"{run.failures} of the checks failed." if run.failures else "No check failed."
-    say(summary + (f" Not checked: {', '.join(run.skipped)}." if run.skipped else ""))
-    return 1 if run.failures else 0
+    say(f"{NAME} {__version__}, Python {platform.python_version()}, {platform.system()}")
+    secrets: list[str] = []
+    findings = []
+    for finding in _findings(flags, url, secrets):
+        say(f"{finding.result:<5} {finding.name:<11} {publishable(finding.text, secrets)}")
+        findings.append(finding)
+    results = [finding.result for finding in findings]
+    summary = f"{counted(results.count('FAIL'), 'check')} failed." if "FAIL" in results else "No check failed."
+    if "warn" in results:
+        summary += f" See {counted(results.count('warn'), 'warning')} above."
+    if skipped := dict.fromkeys(finding.name for finding in findings if finding.result == "skip"):
+        summary += f" Not checked: {', '.join(skipped)}."
+    say(summary)
+    return 1 if "FAIL" in results else 0
 
 
-class _Checks:
-    """One run of the checks. Each returns what it found, or raises; later ones use what earlier ones learned."""
+def _findings(flags: Mapping[str, str], url: str | None, secrets: list[str]) -> Iterator[Finding]:
+    """It adds each API key to `secrets` before a finding can quote it."""
+    try:
+        run = running.find(flags)
+        settings = checked(running.settings_of(flags, run))
+    except _FAULTS as error:
+        yield Finding("Settings", "FAIL", str(error))
+        return
+    secrets += settings.secrets
+    offer, state = offer_of(settings), run.state() if run else {}
+    model = settings.model if "model" in settings.origins else names.default_name(offer)
+    facts = f"backend {settings.backend}, model {model}, port {settings.port}, tunnel {settings.tunnel}"
+    yield Finding("Settings", "ok", facts)
+    yield _found("Store", _store, settings.reasoning_content_path)
+    yield _found("Proxy", _proxy, settings, run)
+    for notice in control.notices(state):  # The running proxy has decided these.
+        yield Finding("Notice", "FAIL" if notice["tone"] == "bad" else "warn", f"{notice['title']}. {notice['advice']}")
+    yield _found("Tunnel", _tunnel, settings, member(state, "tunnel"))
+    yield _found("Public URL", _public_url, url, member(state, "tunnel").get("url") or settings.ngrok_url, run)
+    if settings.backend == "cursor":
+        yield from _until_failure(_of_the_bridge(settings))
+        return
+    for route in offer.routes.values():
+        yield from _until_failure(_of_a_route(route, offer, model, settings, run, secrets))
+    for route in offer.routes.values():
+        yield from _of_other_models(route, offer, settings)
 
-    _settings: Settings
 
-    def __init__(self, url: str | None) -> None:
-        self.failures = 0
-        self.skipped: list[str] = []
-        self._url = url  # As the user typed it into Cursor.
-        self._tunnel_url: str | None = None
-        self._secrets: list[str] = []
-        self._api_key = ""
-        self._run: running.Running | None = None
-        self._state: JsonObject = {}  # What that proxy's status page shows.
+def _found(name: str, check: Callable[..., str], *arguments: Any) -> Finding:
+    try:
+        return Finding(name, "ok", check(*arguments))
+    except CheckSkipped as reason:
+        return Finding(name, "skip", str(reason))
+    except _FAULTS as error:
+        return Finding(name, "FAIL", str(error))
 
-    def run(self, flags: Mapping[str, str]) -> None:
-        if not self.check("Settings", lambda: self._load(flags)):
+
+def _until_failure(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """The checks after a failed one are never run."""
+    for finding in findings:
+        yield finding
+        if finding.result == "FAIL":
             return
-        self.check("Store", self._store)
-        if self._settings.daily_budget_usd:
-            self.check("Budget", self._budget)
-        self.check("Proxy", self._proxy)
-        for notice in members(self._state, "notices"):
-            if notice["kind"] not in ("tunnel", "budget"):  # Those have checks of their own.
-                self.check("Notice", partial(self._notice, notice))
-        self.check("Tunnel", self._tunnel)
-        self.check("Public URL", self._public_url)
-        checks.examine(self._settings, self)
 
-    def check(self, name: str, check: Callable[[], str]) -> bool:
-        try:
-            result, finding = "ok", check()
-        except CheckSkipped as reason:
-            result, finding = "skip", str(reason)
-            self.skipped.append(name)
-        except (SetupError, ProxyError, StoreUnavailable, OSError) as error:
-            result, finding = "FAIL", str(error)
-            self.failures += 1
-        say(f"{result:<5} {name:<11} {publishable(finding, self._secrets)}")
-        return result == "ok"
 
-    def _load(self, flags: Mapping[str, str]) -> str:
-        self._run = running.find(flags)
-        self._state = self._run.state() if self._run else {}
-        self._settings = settings = running.settings_of(flags, self._run)
-        self._secrets += settings.secrets
-        routes_of(settings)
-        Prices(settings.prices_path)
-        return f"backend {settings.backend}, model {settings.model}, port {settings.port}, tunnel {settings.tunnel}"
+def _store(path: Path) -> str:
+    with closing(Database(path, lock_wait=5, read_only=True)) as database:
+        count = ReplyStore(database, 0, 0).count()
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    # SQLite creates files beside the store, so the folder must be writable too.
+    if not (folder.is_dir() and all(os.access(place, os.W_OK) for place in (folder, path) if place.exists())):
+        raise CheckFailed(f"The proxy cannot write {path}. Choose another file with --reasoning-content-path.")
+    if not path.exists():
+        return f"the proxy will create {path}"
+    return f"{path} is writable, and holds the reasoning of {counted(count, 'turn')}"
 
-    def _store(self) -> str:
-        path = self._settings.reasoning_content_path
-        with closing(Database(path, lock_wait=5, read_only=True)) as database:
-            count = ReplyStore(database, 0, 0).count()
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        # SQLite creates files beside the store, so the folder must be writable too.
-        if not (folder.is_dir() and all(os.access(place, os.W_OK) for place in (folder, path) if place.exists())):
-            raise CheckFailed(f"The proxy cannot write {path}. Choose another file with --reasoning-content-path.")
-        return f"{path} is writable, and holds {count} replies" if path.exists() else f"the proxy will create {path}"
 
-    def _budget(self) -> str:
-        limit = self._settings.daily_budget_usd
-        with closing(Database(self._settings.reasoning_content_path, lock_wait=5, read_only=True)) as database:
-            ledger = Ledger(database)
-            Budget(limit, ledger).check()
-            return f"today has cost {dollars(ledger.spent_today())} of {dollars(limit)}"
+def _proxy(settings: Settings, run: Running | None) -> str:
+    if run:
+        return f"running on {run.address}"
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        socket.create_server((settings.host, settings.port), family=family).close()
+    except OSError as error:
+        raise cannot_listen(settings, error) from None
+    raise CheckSkipped(f"not running, and port {settings.port} is free. {command('start')} starts it")
 
-    def _proxy(self) -> str:
-        settings = self._settings
-        if self._run:
-            if problem := running.version_problem(self._state):
-                raise CheckFailed(problem)
-            return f"running on {self._run.address}"
-        try:
-            family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-            socket.create_server((settings.host, settings.port), family=family).close()
-        except OSError as error:
-            raise cannot_listen(settings, error) from None
-        raise CheckSkipped(f"not running, and port {settings.port} is free. Start it with `deepseek-cursor-proxy`")
 
-    def _notice(self, notice: JsonObject) -> str:
-        """The running proxy has decided these. Only a bad one fails."""
-        text = f"{notice['title']}. {notice['advice']}"
-        if notice["kind"] == "failure" and notice["tone"] == "bad":
-            text += " That was an earlier request. If you have put it right, the next answer ends this notice."
-        if notice["tone"] == "bad":
-            raise CheckFailed(text)
-        return text
+def _tunnel(settings: Settings, state: JsonObject) -> str:
+    kind = state.get("kind", settings.tunnel)
+    if kind == "none":
+        raise CheckSkipped("none is set. Cursor as the client needs one, unless you run your own")
+    if state.get("url"):
+        return f"{kind} is open"
+    if state:
+        raise CheckSkipped(f"{kind} is not open, as the notice above says")
+    if not processes.find_program(kind):
+        raise CheckFailed(explain_missing(kind))
+    return f"{kind} is installed; start the proxy to check that it connects"
 
-    def _tunnel(self) -> str:
-        state = member(self._state, "tunnel")
-        kind = state.get("kind", self._settings.tunnel)
-        self._tunnel_url = state.get("url") or (self._settings.ngrok_url if self._run else None)
-        if kind == "none":
-            raise CheckSkipped("none is set. Cursor as the client needs one, unless you run your own")
-        if state.get("problem"):
-            raise CheckFailed(state["problem"])
-        if state.get("url"):
-            return f"{kind} is open"
-        if state:
-            raise CheckSkipped(f"{kind} is still starting. Run doctor again in a moment")
-        if not processes.find_program(kind):
-            raise CheckFailed(explain_missing(kind))
-        return f"{kind} is installed; start the proxy to check that it connects"
 
-    def _public_url(self) -> str:
-        url = self._url or self._tunnel_url
-        if not url:
-            raise CheckSkipped("there is none yet. Run doctor while the proxy's tunnel is open, or pass --url")
-        return probes.public_url(url, self._run.run_id if self._run else "", is_for_cursor=url == self._url)
+def _public_url(typed: str | None, tunnels: str | None, run: Running | None) -> str:
+    if typed:
+        return checks.public_url(typed, run.run_id if run else "", is_for_cursor=True)
+    if not (tunnels and run):
+        raise CheckSkipped("there is none yet. Run doctor while the proxy's tunnel is open, or pass --url")
+    return checks.public_url(tunnels, run.run_id, is_for_cursor=False)
 
-    def api_key(self, title: str) -> str:
-        name = f"{title} API key"
-        # A script may use this variable for any provider's key. In a person's terminal it is probably DeepSeek's.
-        reads_variable = routes_of(self._settings)[""].provider.name == "deepseek" or not has_keyboard()
-        key = (
-            self._settings.held_key
-            or (os.environ.get("DEEPSEEK_API_KEY", "").strip() if reads_variable else "")
-            or ask_secret(f"{name} (hidden, not stored; Enter skips the live checks): ")
-        )
-        if not key:
-            how = "set DEEPSEEK_API_KEY to" if reads_variable else "enter"
-            raise CheckSkipped(f"{how} your {name}, to check it, the model and a real tool loop")
-        self._api_key = key
-        self._secrets.append(key)
-        return key
 
-    def access(self) -> str:
-        for entry in self._run.overrides if self._run else ():
-            if entry.name in ("api_key", "access_token") and entry.name not in self._settings.origins:
-                raise CheckSkipped(f"{entry.where} of the running proxy decides that, and doctor cannot read it")
-        if self._settings.held_key:
-            return "the proxy holds the key, so Cursor needs an access_token, or the token that `status` shows"
-        Gate(self._settings).admit(Caller(self._api_key, is_local=False))
+def _of_the_bridge(settings: Settings) -> Iterator[Finding]:
+    from ..backends.bridge.backend import CursorBackend
+    from ..backends.bridge.process import Bridge, find_launcher
+
+    name = "Bridge"
+    try:
+        Bridge(find_launcher()).close()
+        yield Finding(name, "ok", "it starts, and obeys the empty list of tools")
+        name = "API key"
+        with closing(CursorBackend(settings)) as backend:
+            count = sum(":" not in model.id for model in backend.models())
+            yield Finding(name, "ok", f"Cursor accepts it, and lists {counted(count, 'model')}")
+            yield _found("Model", lambda: f"{backend.check_default_model()} is offered")
+    except _FAULTS as error:
+        yield Finding(name, "FAIL", str(error))
+
+
+def _of_a_route(
+    route: Route, offer: Offer, model: str, settings: Settings, run: Running | None, secrets: list[str]
+) -> Iterator[Finding]:
+    """Only the route of this model gets a tool loop, because that costs money."""
+    chosen = names.named(model, offer)
+    needs_clients_key = not (route.name or route.held_key or route.is_own_server)
+    if needs_clients_key and route != chosen.route:
+        text = f"the proxy holds no key for it. To check it with yours, add --model {next(iter(route.models), 'NAME')}"
+        yield Finding(route.title, "skip", text)
+        return
+    yield _found(route.name or route.title, checks.reach, route)
+    api_key = _clients_key(route) if needs_clients_key else route.held_key
+    secrets.append(api_key)
+    if needs_clients_key and not api_key:
+        text = f"enter your {route.title} API key, or set PROXY_API_KEY, to check it, the model and a real tool loop"
+        yield Finding("API key", "skip", text)
+        return
+    yield _found("API key", checks.key, route, api_key)
+    if route.provider.reports_balance:
+        yield _found("Balance", checks.balance, route, api_key)
+    if route == chosen.route:
+        yield _found("Access", _access, settings, run, api_key if needs_clients_key else "")
+        yield _found("Model", checks.model, route, api_key, chosen.model.name)
+        logging.getLogger("deepseek_cursor_proxy").setLevel(logging.ERROR)  # The proof's own proxies would log.
+        yield from prove(settings, api_key if needs_clients_key else "", model)
+
+
+def _clients_key(route: Route) -> str:
+    """DEEPSEEK_API_KEY goes to DeepSeek's own host alone, whatever the `provider` setting says."""
+    is_deepseeks = providers.by_address(route.url) is providers.DEEPSEEK
+    from_variable = os.environ.get("DEEPSEEK_API_KEY", "").strip() if is_deepseeks else ""
+    return from_variable or ask_secret(f"{route.title} API key (hidden, not stored; Enter skips the live checks): ")
+
+
+def _access(settings: Settings, run: Running | None, clients_key: str) -> str:
+    for key, where in run.launch.withheld.items() if run else ():
+        if key in ("api_key", "access_token") and key not in settings.origins:
+            raise CheckSkipped(f"{where} of the running proxy decides that, and doctor cannot read it")
+    if clients_key:
+        Gate(settings).admit(Caller(clients_key, is_local=False))
         return "this key may use the public URL"
+    needed = "a key of access_token" if settings.access_token else f"the token that {command('status')} shows"
+    return f"Cursor needs {needed}"
 
-    def tool_loop(self, model: str) -> str:
-        """It uses a proxy of its own on a temporary store, because any other would write to the user's."""
-        with tempfile.TemporaryDirectory(prefix="deepseek-cursor-proxy-") as folder:
-            store = Path(folder, "store.sqlite3")
-            settings = self._settings._replace(
-                host="127.0.0.1", port=0, access_token=(), reasoning_content_path=store, trace_dir=None
+
+def _of_other_models(route: Route, offer: Offer, settings: Settings) -> Iterator[Finding]:
+    for setting, name in _OTHER_MODELS.items():
+        if model := getattr(route, setting):
+            yield _found(name, _other_model, route, names.named(model, offer), settings)
+
+
+def _other_model(route: Route, other: names.Choice, settings: Settings) -> str:
+    """One caller must be allowed both routes, and the token is no key for a main provider whose key is not held."""
+    target = other.route
+    for one in (route, target) if route != target and not settings.access_token else ():
+        if not (one.name or one.held_key or one.is_own_server):
+            raise CheckFailed(
+                f"No client can use both {route.title} and {target.title}, because the proxy holds no API key for"
+                f" {one.title}. Give it one with {config_command('api_key')}."
             )
-            with closing(Proxy(settings, Limits())) as proxy:
-                return probes.tool_loop(f"http://{proxy.server.address}", self._api_key or "none", model)
+    if target.refusal_for(Caller()):
+        raise CheckSkipped(f"the proxy has no key that it may send to {target.title}")
+    return f"{checks.model(target, target.held_key, other.model.name)}, for the chats at {route.title}"
 
 
 def publishable(text: str, secrets: list[str]) -> str:

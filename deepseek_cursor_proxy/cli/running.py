@@ -4,39 +4,48 @@ Each proxy keeps a small private file while it runs. A file counts only if its a
 """
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from os import environ
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .. import __version__
-from ..errors import CheckFailed, SettingsError, UpstreamError
+from ..errors import NAME, CheckFailed, SettingsError, UpstreamError, command, counted
 from ..server.listener import Server
 from ..settings import sources
 from ..settings.formats import Entry
-from ..settings.schema import Settings, declaration_of
+from ..settings.schema import DECLARATIONS, Settings, declaration_of
 from ..system.cancellation import wait_until
 from ..system.connections import ask_locally, fetch
 from ..system.files import beside, replace_private
 from ..system.jsontext import JsonObject, parse_object
 from ..system.network import local_address
+from ..system.terminal import say
+from .launch import Launch, default_log, own_folder
 
+AUTOSTART_SCRIPT = "autostart.py"
+_START_SECONDS = 60  # A large store may have to be migrated first.
 _STOP_SECONDS = 40  # Longer than the time that the proxy gives to running answers and to its tunnel.
 
 
 class Running(NamedTuple):
-    """A proxy on this machine. One of an earlier release keeps no file, so only its first two fields are known."""
+    """A proxy on this machine."""
 
+    file: Path
     address: str
     run_id: str
-    stop_secret: str = ""
-    backend: str = ""
-    config: str = ""
-    store: str = ""
-    overrides: tuple[Entry, ...] = ()  # Its flags and variables. A secret has no text.
-    file: Path | None = None
+    stop_secret: str
+    backend: str
+    config: str
+    store: str
+    launch: Launch
+    is_automatic: bool  # Autostart's script runs it.
+
+    @property
+    def overrides(self) -> list[Entry]:
+        """The secret settings that came with its start. They have no text, because nothing saves them."""
+        return [Entry(key, "", where) for key, where in self.launch.withheld.items() if declaration_of(key)]
 
     @property
     def _headers(self) -> dict[str, str]:
@@ -47,137 +56,154 @@ class Running(NamedTuple):
         return ask_locally(self.address, "/status.json", 10, self._headers)
 
     def is_alive(self) -> bool:
-        return _run_id_at(self.address) == self.run_id
+        health = ask_locally(self.address, "/healthz")
+        return health.get("service") == NAME and health.get("run_id") == self.run_id
 
     def would_reload(self, settings: Settings) -> bool:
         """Whether a config file with these settings applies to it at all."""
-        return bool(self.state().get("reloads_config")) and settings.backend == self.backend
+        return settings.backend == self.backend
 
     def stop(self) -> None:
         """Ask it to stop as on Ctrl-C, and wait until it has. No process is ever signalled."""
-        if not self.file:
-            raise CheckFailed(
-                f"The proxy on {self.address} is of an earlier release or of another user, so it cannot be stopped from"
-                " here. Press Ctrl-C in its terminal, or run `deepseek-cursor-proxy autostart off`."
-            )
+        if not self.is_alive():
+            return
+        if count := len(self.state().get("running", ())):
+            say(f"Waiting for {counted(count, 'running answer')}.")
         with suppress(UpstreamError):
             fetch(f"http://{self.address}/stop", self._headers, {}, timeout=10)
-        file = self.file
-        if not wait_until(lambda: not (found := _read(file)) or found.run_id != self.run_id, _STOP_SECONDS):
-            raise CheckFailed(f"The proxy on {self.address} has not stopped yet. Its log may say why.")
-
-
-def own_folder() -> Path:
-    return Path.home() / ".deepseek-cursor-proxy"
-
-
-def log_file() -> Path:
-    """Of a proxy that runs without a terminal."""
-    return own_folder() / "proxy.log"
+        if not wait_until(lambda: _run_id_in(self.file) != self.run_id, _STOP_SECONDS):
+            raise CheckFailed(f"The proxy on {self.address} has not stopped yet. {command('logs')} may say why.")
 
 
 @contextmanager
-def findable(server: Server) -> Iterator[None]:
+def findable(server: Server, launch: Launch) -> Iterator[None]:
     """Inside the block, commands find this proxy. Where the home folder is read-only, its file is beside the store."""
     settings = server.service.settings
-    store, overrides = settings.reasoning_content_path, list(_overrides(settings))
-    run = Running(
-        server.address, server.run_id, server.stop_secret, settings.backend, str(settings.config_path), str(store)
-    )
-    content, written = json.dumps(run._asdict() | {"overrides": overrides}).encode(), None
-    with suppress(OSError, RuntimeError):  # The second is for a user without a home folder.
-        replace_private(file := own_folder() / "running" / f"{server.port}.json", content)
-        written = file
-    with suppress(OSError):
-        if not written:
-            replace_private(file := beside(store, "running"), content)
-            written = file
+    facts = {
+        "address": server.address,
+        "run_id": server.run_id,
+        "stop_secret": server.stop_secret,
+        "backend": settings.backend,
+        "config": str(settings.config_path),
+        "store": str(settings.reasoning_content_path),
+        "launch": launch._asdict(),
+        "is_automatic": Path(sys.argv[0]).name == AUTOSTART_SCRIPT,
+    }
+    try:
+        file = own_folder() / "running" / f"{server.port}.json"
+        replace_private(file, json.dumps(facts).encode())
+    except (OSError, RuntimeError):  # The second is for a user without a home folder.
+        file = beside(settings.reasoning_content_path, "running")
+        with suppress(OSError):
+            replace_private(file, json.dumps(facts).encode())
     try:
         yield
     finally:
         # The next proxy may have taken the port, and so the file's name, while this one finished its answers.
-        if written and (found := _read(written)) and found.run_id == server.run_id:
+        if _run_id_in(file) == server.run_id:
             with suppress(OSError):
-                written.unlink()
+                file.unlink()
+
+
+def note_failure(error: Exception) -> None:
+    """Leave the reason why this proxy has ended for the command that is waiting for its start."""
+    with suppress(OSError, RuntimeError):
+        replace_private(_failure_file(), str(error).encode(errors="backslashreplace"))
+
+
+def started_by(start: Callable[[], object]) -> Running:
+    """The proxy that this function starts, once it answers."""
+    known = [run.run_id for run in _in_own_folder()]
+
+    def newcomers() -> list[Running]:
+        return [run for run in _in_own_folder() if run.run_id not in known and run.is_alive()]
+
+    failure = _failure_file()
+    failure.unlink(missing_ok=True)
+    start()
+    wait_until(lambda: newcomers() or failure.exists(), _START_SECONDS)
+    if found := newcomers():
+        return found[0]
+    if not failure.exists():
+        raise CheckFailed(f"The proxy has not started yet. {command('logs')} may say why.")
+    raise CheckFailed(f"The proxy could not start. {failure.read_text(encoding='utf-8')}")
 
 
 def find(flags: Mapping[str, str]) -> Running | None:
     """The proxy that the flags name, or else the only one, or else the one on the port in the settings."""
-    files, addresses = list[Path](), list[str]()
+    found, usual_address = _in_own_folder(), ""
     with suppress(SettingsError):  # A slip in the config file must not hide a proxy that runs.
         settings = settings_of(flags, None, is_quiet=True)
-        files.append(beside(settings.reasoning_content_path, "running"))
-        addresses += [local_address(settings.host, settings.port)] if settings.port else []
-    with suppress(OSError, RuntimeError):
-        files += sorted(own_folder().glob("running/*.json"))
-        addresses += re.findall(r"listening on http://(\S+)", log_file().read_text("utf-8", "replace"))[-1:]
-    found = [run for run in map(_read, files) if run and run.is_alive()]
-    if not (fitting := [run for run in found if _fits(run, flags)]):
-        unknown = (address for address in addresses if address not in (run.address for run in found))
-        older = (Running(address, _run_id_at(address)) for address in unknown)
-        return next((run for run in older if run.run_id and _fits(run, flags)), None)
-    chosen = fitting if len(fitting) == 1 else [run for run in fitting if run.address in addresses[:1]]
-    if len(chosen) != 1:
-        raise CheckFailed(
-            f"Several proxies are running, on {', '.join(run.address for run in fitting)}. Name one with --port."
-        )
-    return chosen[0]
+        usual_address = local_address(settings.host, settings.port)
+        found += filter(None, [_read(beside(settings.reasoning_content_path, "running"))])
+    fitting = [run for run in found if _fits(run, flags) and run.is_alive()]
+    if len(fitting) < 2:
+        return fitting[0] if fitting else None
+    for run in fitting:
+        if run.address == usual_address:
+            return run
+    raise CheckFailed(
+        f"Several proxies are running, on {', '.join(run.address for run in fitting)}. Name one with --port."
+    )
 
 
 def settings_of(
     flags: Mapping[str, str], run: Running | None, text: str | None = None, is_quiet: bool = False
 ) -> Settings:
     """The settings of that proxy, under these flags. It creates no file. `text` stands for the config file's."""
-    flags = with_config_of(flags, run)
-    text = sources.read_text(sources.config_path(flags, environ)) if text is None else text
-    return sources.load(flags, environ, text, run.overrides if run else (), is_quiet)
+    return (run.launch if run else Launch()).with_flags(flags).settings(environ, text, is_quiet)
 
 
 def with_config_of(flags: Mapping[str, str], run: Running | None) -> Mapping[str, str]:
-    is_inherited = run and run.config and Path(run.config).exists() and not _names_a_config(flags)
-    return {**flags, "config": run.config} if run and is_inherited else flags
-
-
-def _names_a_config(flags: Mapping[str, str]) -> bool:
-    return bool(flags.get("config") or any(map(environ.get, sources.CONFIG_VARIABLES)))
-
-
-def version_problem(state: JsonObject) -> str:
-    """An upgrade replaces the files, but not the process."""
-    version = str(state.get("version") or "1.0.0")
-    if version == __version__:
-        return ""
-    numbers = [[int(part) for part in re.findall(r"\d+", one)] for one in (version, __version__)]
-    age = "older" if numbers[0] < numbers[1] else "newer"
-    return f"The running proxy is release {version}, which is {age} than this one, {__version__}. Restart it."
-
-
-def _overrides(settings: Settings) -> Iterator[Entry]:
-    for key, entry in settings.origins.items():
-        if sources.is_override(entry):
-            value, declaration = settings.by_key().get(key), declaration_of(key)
-            text = str(value) if isinstance(value, Path) else entry.text
-            yield Entry(key, "" if declaration and declaration.is_secret else text, entry.where)
+    return run.launch.with_flags(flags).flags if run else flags
 
 
 def _fits(run: Running, flags: Mapping[str, str]) -> bool:
     port, backend = (flags.get(name, "").strip().lower() for name in ("port", "backend"))
-    config = sources.config_path(flags, environ).resolve() if run.config and _names_a_config(flags) else None
+    names_a_config = flags.get("config") or any(map(environ.get, sources.CONFIG_VARIABLES))
     return (
         port in ("", "0", run.address.rpartition(":")[2])
-        and (not run.backend or backend in ("", run.backend))
-        and (not config or config == Path(run.config).resolve())
+        and backend in ("", run.backend)
+        and (not names_a_config or sources.config_path(flags, environ).resolve() == Path(run.config).resolve())
     )
 
 
-def _run_id_at(address: str) -> str:
-    health = ask_locally(address, "/healthz")
-    return str(health.get("run_id")) if health.get("service") == "deepseek-cursor-proxy" else ""
+def _failure_file() -> Path:
+    return own_folder() / "last-failure.txt"
+
+
+def _in_own_folder() -> list[Running]:
+    """A proxy that was killed has left its file behind, so these may not be alive."""
+    try:
+        return list(filter(None, map(_read, sorted(own_folder().glob("running/*.json")))))
+    except (OSError, RuntimeError):
+        return []
+
+
+def _run_id_in(file: Path) -> str:
+    run = _read(file)
+    return run.run_id if run else ""
 
 
 def _read(file: Path) -> Running | None:
     with suppress(OSError, ValueError, TypeError, KeyError):
         saved = parse_object(file.read_text(encoding="utf-8"))
         texts = [str(saved[name]) for name in ("address", "run_id", "stop_secret", "backend", "config", "store")]
-        return Running._make((*texts, tuple(Entry(*entry) for entry in saved["overrides"]), file))
+        launch = Launch(**saved["launch"]) if "launch" in saved else _launch_of_release_1(saved)
+        return Running._make((file, *texts, launch, saved.get("is_automatic", True)))
     return None
+
+
+def _launch_of_release_1(saved: dict[str, Any]) -> Launch:
+    """An upgrade leaves that proxy running, until `restart` replaces it. Its file lists its settings one by one."""
+    flags, variables, withheld = {}, {}, {}
+    for key, text, where in saved["overrides"]:
+        if not text:
+            withheld[key] = where
+        elif key in DECLARATIONS:
+            flags[key] = text
+        elif declaration_of(key):  # An added provider's settings have no flags.
+            variables[where] = text
+    if Path(saved["config"]) != own_folder() / "config.yaml":
+        flags["config"] = saved["config"]
+    return Launch(flags, variables, withheld, log_file=str(default_log()))

@@ -1,35 +1,57 @@
 """Runs the proxy until it is told to stop, and applies changes of the config file meanwhile."""
 
+import gc
 import logging
+import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from .. import __version__
-from ..errors import SettingsError, SetupError
+from ..errors import NAME, SettingsError, SetupError, command
 from ..server.app import Proxy
 from ..server.service import Service
-from ..settings import sources
+from ..settings import hosts, sources
 from ..settings.schema import NEED_RESTART, Settings
 from ..system.limits import Limits
-from ..system.terminal import in_background, say
-from .running import findable
+from ..system.terminal import has_screen, in_background, say
 
 log = logging.getLogger(__name__)
 
 
-def serve(load: Callable[[str | None], Settings]) -> int:
-    """`load` gives the settings, with this text for the config file's, or else with the file as it is."""
+def serve(flags: Mapping[str, str], log_file: str) -> int:
+    try:
+        _serve(flags, log_file)
+    except Exception as error:
+        if log_file:  # Nobody reads our output, but `start` may be waiting.
+            from .running import note_failure
+
+            note_failure(error)
+        raise
+    finally:
+        gc.enable()
+    return 0
+
+
+def _serve(flags: Mapping[str, str], log_file: str) -> None:
+    load = partial(sources.load, flags, os.environ)
     settings, limits = load(None), Limits()
     watcher = ConfigWatcher(settings, load)
     _allow_descriptors(limits.connections)
     signals = _catch_signals()
     with in_background():
         proxy = Proxy(settings, limits)
-        with findable(proxy.server):  # Its file goes last, so `stop` returns when all is over.
+        from .launch import Launch  # These are imported once we are listening, to start sooner.
+        from .running import findable
+
+        gc.freeze()  # What exists now lives as long as we do, so no collection need look at it again.
+        gc.enable()
+        launch = Launch(flags, log_file=log_file).frozen(settings, os.environ)
+        with findable(proxy.server, launch):  # Its file goes last, so `stop` returns when all is over.
             try:
                 say(*instructions(proxy.service, proxy.server.address))
                 proxy.service.look_around()
@@ -39,21 +61,21 @@ def serve(load: Callable[[str | None], Settings]) -> int:
                     watcher.check(proxy)
             finally:
                 proxy.close(is_impatient=lambda: not signals.empty())
-    return 0
 
 
 class ConfigWatcher:
     """Applies a saved change of the config file. A file that is wrong, empty or missing changes nothing."""
 
     def __init__(self, settings: Settings, load: Callable[[str | None], Settings]) -> None:
+        """`load` gives the settings with this text for the config file's."""
         self._path = settings.config_path
         self._load = load
         self._seen = self._handled = self._content()
+        self._hosts = hosts.revision(settings)
 
     def check(self, proxy: Proxy) -> None:
         """An editor may save in several writes, so a content counts once two checks in a row have seen it."""
-        if not proxy.service.settings.reload_config:
-            return
+        self._check_hosts(proxy)
         seen, self._seen = self._seen, self._content()
         if seen == self._seen != self._handled:
             self._handled, was_wrong = seen, proxy.server.settings_problem
@@ -66,6 +88,15 @@ class ConfigWatcher:
                 log.warning("%s", problem)
             elif was_wrong:
                 log.info("The config file applies again.")
+
+    def _check_hosts(self, proxy: Proxy) -> None:
+        """Entering the same key again lets it go to a new host, and leaves the config file as it was."""
+        revision = hosts.revision(proxy.service.settings)
+        if revision != self._hosts:
+            self._hosts = revision
+            with suppress(SetupError):
+                proxy.apply(proxy.service.settings)
+                proxy.service.look_around()
 
     def _apply(self, proxy: Proxy, content: bytes | str) -> str:
         """Returns what still waits for a restart."""
@@ -86,8 +117,7 @@ class ConfigWatcher:
             )
             say(*(line for line in _what_to_enter(proxy.service) if line not in entered))
             proxy.service.look_around()
-        advice = "run `deepseek-cursor-proxy stop`, and start the proxy again"
-        return f"The change of {', '.join(waiting)} needs a restart: {advice}." if waiting else ""
+        return f"The change of {', '.join(waiting)} needs a restart: run {command('restart')}." if waiting else ""
 
     def _content(self) -> bytes | str:
         """The file's bytes, or why there are none."""
@@ -130,8 +160,8 @@ def instructions(service: Service, address: str) -> list[str]:
     """What start-up prints: where the proxy is, and what to put into Cursor."""
     local, settings, description = f"http://{address}", service.settings, service.describe()
     lines = [
-        f"deepseek-cursor-proxy {__version__} is listening on {local}",
-        f"  Status:    {local}/status",
+        f"{NAME} {__version__} is listening on {local}",
+        f"  Status:    {command('status')} shows the page's link",
         *_what_to_enter(service),
         *(f"  {label + ':':<10} {text}" for label, text in description.facts),
     ]
@@ -152,7 +182,7 @@ def _what_to_enter(service: Service) -> list[str]:
     description = service.describe()
     return [
         f"  Models:    {', '.join(description.models)} ({description.model_hint})",
-        f"  API key:   {service.gate.key_to_enter(description.provider, is_shown=True)}",
+        f"  API key:   {service.gate.key_to_enter(description.provider, is_shown=has_screen())}",
     ]
 
 

@@ -15,18 +15,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from .invocation import IMPORT_ROOT
+
 MAX_LINE_CHARS = 16_384
 
-# Where the package is imported from: a checkout, a site-packages folder, or the zipapp's file.
-IMPORT_ROOT = Path(os.path.abspath(__file__)).parents[2]
 _OWN_FOLDER = IMPORT_ROOT if IMPORT_ROOT.is_dir() else IMPORT_ROOT.parent
 
 _EXTENSIONS = (".exe", ".com", ".cmd", ".bat") if sys.platform == "win32" else ("",)
 
 
-def path_folders() -> list[str]:
+def path_folders(environment: Mapping[str, str] | None = None) -> list[str]:
     """The folders on PATH. An entry such as `.` is left out, because it depends on the current folder."""
-    entries = (entry.strip('"') for entry in os.get_exec_path())
+    entries = (entry.strip('"') for entry in os.get_exec_path(environment))
     return list(dict.fromkeys(filter(os.path.isabs, entries)))
 
 
@@ -78,14 +78,14 @@ def run(name: str, *arguments: str) -> subprocess.CompletedProcess[str]:
     )
 
 
-def start_detached(command: Sequence[str], folder: Path) -> subprocess.Popen[bytes]:
+def start_detached(command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """Start a program that outlives this one and its terminal."""
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
-        return subprocess.Popen(command, cwd=folder, creationflags=flags, **quiet)
+        return subprocess.Popen(command, cwd=folder, env=environment, creationflags=flags, **quiet)
     else:
-        return subprocess.Popen(command, cwd=folder, start_new_session=True, **quiet)
+        return subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **quiet)
 
 
 class Helper:

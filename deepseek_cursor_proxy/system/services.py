@@ -10,11 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from ..errors import SetupError
+from ..errors import NAME, SetupError
 from .cancellation import wait_until
 from .processes import run
-
-NAME = "deepseek-cursor-proxy"
 
 _RESTART_SECONDS = 10
 _STOP_SECONDS = 30  # Longer than the time that the proxy gives to running answers.
@@ -27,7 +25,10 @@ class LoginService(Protocol):
     file: Path | None  # The entry's file, on systems where it has one.
 
     def turn_on(self, command: Sequence[str]) -> None:
-        """Write the entry and start the command now, in place of an earlier one."""
+        """Write the entry. This starts and stops nothing."""
+
+    def start(self, command: Sequence[str]) -> None:
+        """Run the entry's command now, in place of an earlier one."""
 
     def turn_off(self) -> None:
         """Stop the command and remove the entry."""
@@ -55,8 +56,11 @@ class Systemd:
                 " `su`. Run it in a normal login session, or add the proxy to your desktop's startup programs."
             )
         _write(self._path, unit_text(command).encode(errors="surrogateescape"))
-        for arguments in (["daemon-reload"], ["enable", self._UNIT], ["restart", self._UNIT]):
-            _require("systemctl", "--user", *arguments)
+        _require("systemctl", "--user", "daemon-reload")
+        _require("systemctl", "--user", "enable", self._UNIT)
+
+    def start(self, command: Sequence[str]) -> None:
+        _require("systemctl", "--user", "restart", self._UNIT)
 
     def turn_off(self) -> None:
         if self._path.exists():
@@ -125,9 +129,11 @@ class Launchd:
             "ExitTimeOut": _STOP_SECONDS,
             "ProcessType": "Interactive",  # Otherwise launchd limits its CPU and disk use.
         }
-        self._unload()
         _write(self._path, plistlib.dumps(job))
         _require("launchctl", "enable", self._job)
+
+    def start(self, command: Sequence[str]) -> None:
+        self._unload()  # launchd reads the file only when it loads the job.
         _require("launchctl", "bootstrap", self._domain, str(self._path))
 
     def turn_off(self) -> None:
@@ -166,21 +172,18 @@ if sys.platform == "win32":
             command_line = subprocess.list2cmdline(command)
             if len(command_line) > 260:
                 raise SetupError(f"Windows runs at most 260 characters at login. Use shorter paths: {command_line}")
-            self.turn_off()
+            self._delete(self._switches)
             with winreg.CreateKey(winreg.HKEY_CURRENT_USER, self._key) as key:
                 winreg.SetValueEx(key, NAME, 0, winreg.REG_SZ, command_line)
+
+        def start(self, command: Sequence[str]) -> None:
+            self._stop()
             os.startfile(command[0], arguments=subprocess.list2cmdline(command[1:]))
 
         def turn_off(self) -> None:
-            for name in (self._key, self._switches):
-                with (
-                    suppress(FileNotFoundError),
-                    winreg.OpenKey(winreg.HKEY_CURRENT_USER, name, access=winreg.KEY_SET_VALUE) as key,
-                ):
-                    winreg.DeleteValue(key, NAME)
-            if self.is_running():
-                os.kill(int(self._pid_file.read_text(encoding="ascii")), signal.SIGTERM)  # This ends it at once.
-                wait_until(lambda: not self.is_running(), _STOP_SECONDS)
+            self._delete(self._key)
+            self._delete(self._switches)
+            self._stop()
 
         def is_on(self) -> bool:
             switch = self._value(self._switches)
@@ -193,6 +196,19 @@ if sys.platform == "win32":
             except PermissionError:
                 return True
             return False
+
+        def _stop(self) -> None:
+            if self.is_running():
+                with suppress(OSError):  # It may be ending by itself.
+                    os.kill(int(self._pid_file.read_text(encoding="ascii")), signal.SIGTERM)  # This ends it at once.
+                wait_until(lambda: not self.is_running(), _STOP_SECONDS)
+
+        def _delete(self, key_name: str) -> None:
+            with (
+                suppress(FileNotFoundError),
+                winreg.OpenKey(winreg.HKEY_CURRENT_USER, key_name, access=winreg.KEY_SET_VALUE) as key,
+            ):
+                winreg.DeleteValue(key, NAME)
 
         def _value(self, key_name: str) -> object:
             with suppress(FileNotFoundError), winreg.OpenKey(winreg.HKEY_CURRENT_USER, key_name) as key:

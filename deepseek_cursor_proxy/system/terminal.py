@@ -202,4 +202,6 @@ def redact(text: str, secrets: Iterable[str]) -> str:
             text = text.replace(secret, "[key]")
         elif len(secret) >= 6 and secret in text:  # Shorter ones are stand-ins such as "x", and are ordinary words.
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "[key]", text)
+    if "dcp-" in text:  # Our own token.
+        text = re.sub(r"dcp-[0-9a-f]{40}", "[key]", text)
     return re.sub(r"(?<![A-Za-z0-9])sk-[A-Za-z0-9_-]{20,}", "[key]", text) if "sk-" in text else text

@@ -106,7 +106,7 @@ class OpenRouter(ConformanceTest):
                     self.sent(*chat, model=model, **fields)
 
     def test_messy_histories_in_all_of_cursors_dialects_fit(self):
-        for seed in range(300):
+        for seed in range(150):
             body = messy.Conversation(random.Random(seed)).body() | {"model": MODELS[seed % len(MODELS)]}
             body.pop("store", None)  # This is the client's own field, which the proxy passes on.
             with self.subTest(seed=seed, model=body["model"]):

@@ -13,8 +13,8 @@ from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 from deepseek_cursor_proxy.usage.prices import Prices
 
 from .support import makers
-from .support.client import CURSOR, assistant, result, system, tool, user
-from .support.deepseek import FakeDeepSeek, Say, Silence, call, raw_stream
+from .support.client import CURSOR, KEY, assistant, result, system, tool, user
+from .support.deepseek import FakeDeepSeek, Say, Silence, call, event, raw_stream
 from .support.harness import ProxyTest
 from .support.leaks import BLOCK
 from .support.makers import Thinks, call_by, details_by
@@ -306,7 +306,9 @@ class Chats(ProxyTest):
         return FakeDeepSeek(rules=makers.rules)
 
     def start(self, limits=None, **settings):
-        return super().start(limits, **{"added": everyone(self.deepseek.url), "vision_model": "none"} | settings)
+        return super().start(
+            limits, **{"added": everyone(self.deepseek.url), "vision_model": "none", "access_token": (KEY,)} | settings
+        )
 
     def turn(self, model, history, reasoning, has_call=True, **fields):
         """The history after one more turn, as Cursor asks for it and keeps it."""
@@ -403,6 +405,13 @@ class Chats(ProxyTest):
         )
         self.sent(user("Two."), self.chat(user("Two."), model=CLAUDE).turn, user(), model=CLAUDE)
         self.assertEqual(self.sent_back(), [(None, [])])
+
+    def test_two_signed_blocks_of_one_turn_return_as_two(self):
+        blocks = [details_by("Claude", text)[1][0] | {"index": index} for index, text in enumerate(("One", "Two"))]
+        events = [event({"reasoning_details": [block]}) for block in blocks]
+        self.deepseek.will(raw_stream(*events, *Say(None, "So.").events()))
+        self.sent(user(), self.chat(user(), model=CLAUDE).turn, user(), model=CLAUDE)
+        self.assertEqual(self.sent_back(), [(None, blocks)])
 
     def test_details_without_a_plain_copy_are_shown_all_the_same(self):
         events = [one.replace(b'"reasoning":', b'"other":') for one in Thinks("Shown", "So.", family="GPT").events()]

@@ -1,7 +1,7 @@
 """Refusals that would return with every later message, and how each is mended. Every provider's message is whole."""
 # ruff: noqa: RUF001
 
-from .support.client import CURSOR, assistant, result, system, tool, user
+from .support.client import CURSOR, KEY, assistant, result, system, tool, user
 from .support.deepseek import FakeDeepSeek, Say, call, refuse
 from .support.harness import ProxyTest
 from .support.makers import Thinks, call_by, details_by
@@ -31,7 +31,7 @@ class LessonTest(ProxyTest):
 
     def start(self, limits=None, **settings):
         self.deepseek.requests.clear()
-        return super().start(limits, **{"added": everyone(self.deepseek.url)} | settings)
+        return super().start(limits, **{"added": everyone(self.deepseek.url), "access_token": (KEY,)} | settings)
 
     def switches(self):
         return [{name: one[name] for name in SWITCHES if name in one} for one in self.deepseek.requests]

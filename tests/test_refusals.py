@@ -503,6 +503,11 @@ class Figures(unittest.TestCase):
                 self.assertEqual(context_sizes(error.message), sizes if all(sizes) else (0, 0))
                 self.assertEqual(named_limit("window", error.message) or 0, sizes[0])
 
+    def test_a_figure_is_never_read_in_part(self):
+        for figure, window in (("1,048,576", 1_048_576), ("128k", None)):
+            self.assertEqual(named_limit("window", FULL_CONTEXTS["xAI"][0].replace("131072", figure)), window)
+        self.assertEqual(named_limit("max_tokens", LIMITS["max_tokens"]["Z.ai"][0].replace("131072", "512")), 512)
+
     def test_each_wording_of_a_limit_is_read(self):
         for kind, wordings in LIMITS.items():
             for name, (words, limit) in wordings.items():

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from ...chat import Call, Image, Message, Thinking
@@ -29,9 +29,9 @@ def body_of(plan: Plan) -> JsonObject:
         body.pop("enable_thinking", None)  # We have read it, and some providers refuse a field that they do not know.
     body = merged(body, thinking_fields(plan))
     if request.kind in ("chat", "subagent"):  # To write Claude's cache costs extra, so it pays only if a step follows.
-        body |= {name: value for name, value in provider.opt_ins.get(family.name, {}).items() if name not in body}
+        body = provider.opt_ins.get(family.name, {}) | body
     if request.stream and plan.tools.definitions:
-        body |= {name: value for name, value in provider.for_streamed_calls.items() if name not in body}
+        body = provider.for_streamed_calls | body
     max_tokens, has_schemas = plan.parameters.get("max_tokens") or provider.max_tokens, family.takes_json_schema
     response_format = request.response_format and (request.response_format if has_schemas else {"type": "json_object"})
     optional = {
@@ -42,20 +42,22 @@ def body_of(plan: Plan) -> JsonObject:
         "tools": list(plan.tools.definitions),
     }
     body.update((name, value) for name, value in optional.items() if value)
-    messages = _without_refused_details(plan) if UNSIGNED in plan.marks else plan.messages
-    instruction = request.format_instruction()
-    needs_one = family.has_one_system_message and family.maker != provider.name  # Its maker's API sees to that itself.
-    if instruction or needs_one:
-        messages = _with_system_prompt(messages, instruction, needs_one)
-    if not family.sees_in_results:
-        messages = tuple(_with_images_after_results(messages))
-    items = [item for message in messages if (item := _message_json(message, plan))]
+    items = [item for message in _arranged_messages(plan) if (item := _message_json(message, plan))]
     return merged(body, plan.route.extra_body) | {"messages": items}
 
 
 def maker_of_details(plan: Plan) -> str:
     """Signed or encrypted reasoning returns only to the provider and the family that made it."""
     return f"{plan.family.name} at {plan.route.url.removesuffix('/v1')}"
+
+
+def _arranged_messages(plan: Plan) -> Iterable[Message]:
+    family, instruction = plan.family, plan.request.format_instruction()
+    messages = _without_refused_details(plan) if UNSIGNED in plan.marks else plan.messages
+    needs_one = family.has_one_system_message and family.maker != plan.route.provider.name  # Its own API takes more.
+    if instruction or needs_one:
+        messages = _with_system_prompt(messages, instruction, needs_one)
+    return messages if family.sees_in_results else _with_images_after_results(messages)
 
 
 def _without_refused_details(plan: Plan) -> tuple[Message, ...]:
@@ -161,10 +163,9 @@ def think_as_learned(plan: Plan, outcome: Outcome) -> Plan:
     lesson, changes = plan.lesson, []
     if lesson.always_thinks and not plan.thinking.enabled:
         changes.append("cannot stop thinking, so it thinks as little as it can")
-        turns = (
-            one._replace(reasoning=one.reasoning or "") if one.role == "assistant" else one for one in plan.messages
-        )
-        plan = with_tools(plan._replace(thinking=Thinking(True, "low"), messages=tuple(turns)), outcome.note)
+        # The request was planned without thinking. With it, each turn needs its field, and a choice may be refused.
+        messages = tuple(map(_with_reasoning_field, plan.messages))
+        plan = with_tools(plan._replace(thinking=Thinking(True, "low"), messages=messages), outcome.note)
     if lesson.efforts is not None and _usual_effort(plan) != effort_of(plan):
         changes.append(f"refuses the effort {_usual_effort(plan)}, so it gets {effort_of(plan) or 'its own default'}")
     for name, enabled in sorted(lesson.refused_fields):
@@ -175,6 +176,10 @@ def think_as_learned(plan: Plan, outcome: Outcome) -> Plan:
         if outcome.attempts or plan.messages[-1].role == "user":  # Once a round is enough.
             outcome.tell(f"{plan.label} {change}.")
     return plan
+
+
+def _with_reasoning_field(message: Message) -> Message:
+    return message._replace(reasoning=message.reasoning or "") if message.role == "assistant" else message
 
 
 def thinking_fields(plan: Plan) -> JsonObject:

@@ -143,7 +143,7 @@ _LIMITS = {
         r"unknown variant `image_url`",  # DeepSeek's older models, behind a gateway
     ),
     "window": (
-        r"(?:context|prompt|allowed input) (?:length|size) (?:is |of |\()(\d+)",
+        r"(?:context|maximum prompt|maximum allowed input) (?:length|size) (?:is |of |\()(\d+)\b",
         r"must be <= (\d+)\. Given",  # Together
         r"token limit: (\d+)",  # Kimi
         r"input length should be \[1, ?(\d+)\]",  # DashScope
@@ -206,6 +206,7 @@ def check_room(usage: JsonObject | None, max_tokens: int | None, route: Route) -
 
 def named_limit(kind: str, message: str) -> int | None:
     """The figure that a refusal gives for one of the kinds in _LIMITS, if it gives one."""
+    message = re.sub(r"(?<=\d)(?<!\[\d),(?=\d{3}\b)", "", message)  # 128,000 is one figure, but [1,512] is two.
     for pattern in _LIMITS[kind]:
         if found := re.search(pattern, message, re.IGNORECASE):
             return int(found[1][:12]) if found.groups() else 0
@@ -269,10 +270,10 @@ def _explained(
 
 def _other_addresses(route: Route) -> str:
     """At the address of another region or plan, a good key looks wrong, or its account empty."""
-    addresses = {"the usual one": route.provider.url, **route.provider.addresses}
-    others = ", ".join(f"{url} ({whose})" for whose, url in addresses.items() if url != route.url)
     if not route.provider.addresses:
         return ""
+    addresses = {"the usual one": route.provider.url, **route.provider.addresses}
+    others = ", ".join(f"{url} ({whose})" for whose, url in addresses.items() if url != route.url)
     return f" A key works at only one of its addresses, so check `{route.setting('base_url')}` too: {others}."
 
 

@@ -115,28 +115,24 @@ def _subschema_list(value: Any, root: JsonObject) -> list[JsonObject | bool]:
     return [_subschema(inner, root) for inner in _as_list(value, root)]
 
 
-def _subschema_map(value: Any, root: JsonObject) -> JsonObject:
-    if value == []:  # How PHP and Lua write an empty object.
-        return {}
-    if not isinstance(value, dict):
-        raise _Unusable
-    return {name: _subschema(inner, root) for name, inner in value.items()}
+def _map_of(check: Callable[[Any, JsonObject], Any]) -> Callable[[Any, JsonObject], JsonObject]:
+    def check_each(value: Any, root: JsonObject) -> JsonObject:
+        if value != [] and not isinstance(value, dict):  # PHP and Lua write an empty object as [].
+            raise _Unusable
+        return {name: check(inner, root) for name, inner in dict(value).items()}
+
+    return check_each
+
+
+_subschema_map = _map_of(_subschema)
 
 
 def _pattern_map(value: Any, root: JsonObject) -> JsonObject:
     return {_pattern(pattern, root): inner for pattern, inner in _subschema_map(value, root).items()}
 
 
-def _dependencies(value: Any, root: JsonObject) -> JsonObject:
-    if not isinstance(value, dict):
-        raise _Unusable
-    return {name: (_names if isinstance(inner, list) else _subschema)(inner, root) for name, inner in value.items()}
-
-
-def _names_map(value: Any, root: JsonObject) -> JsonObject:
-    if not isinstance(value, dict):
-        raise _Unusable
-    return {name: _names(inner, root) for name, inner in value.items()}
+def _dependency(value: Any, root: JsonObject) -> object:
+    return _names(value, root) if isinstance(value, list) else _subschema(value, root)
 
 
 def _as_list(value: Any, root: JsonObject) -> list[Any]:
@@ -218,8 +214,8 @@ _KEYWORDS: dict[str, Callable[[Any, JsonObject], Any]] = {
         (_subschema_list, "allOf anyOf oneOf prefixItems"),
         (_subschema_map, "properties $defs $def definitions dependentSchemas"),
         (_pattern_map, "patternProperties"),
-        (_dependencies, "dependencies"),
-        (_names_map, "dependentRequired"),
+        (_map_of(_dependency), "dependencies"),
+        (_map_of(_names), "dependentRequired"),
         (_names, "required"),
         (_type, "type"),
         (_as_list, "enum examples"),

@@ -9,12 +9,13 @@ from ....models.plan import Lesson, Plan
 from ....outcome import Attempt, Outcome
 from ....system.jsontext import to_text
 from ..body import LEVELS, UNSIGNED, WHOLE_CALLS, effort_of, thinking_fields, with_json_arguments
-from ..refusals import context_sizes, named_limit
+from ..refusals import named_limit
 from .retry import Retry
 
 BLIND = "blind"  # The mark of a chat whose images the model has refused.
 _KEEPS_REASONING = r'"(keep|clear_thinking|preserve_thinking|reasoning_split)"'
 _ABOUT_THE_CHAT = r"signature|encrypted|reasoning.(content|details)|tool_choice"  # These speak of thinking too.
+_BAD_SIGNATURE = r"(?i)(invalid|corrupted).{0,12}signature|encrypted.content|blocks.{0,60}be modified"
 
 
 def lower_max_tokens(attempt: Attempt, outcome: Outcome) -> Retry | None:
@@ -31,12 +32,7 @@ def lower_max_tokens(attempt: Attempt, outcome: Outcome) -> Retry | None:
 def without_max_tokens(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """A newer vLLM does not say how much room is left. But without `max_tokens` it allows just that much."""
     error, plan = attempt.failure, attempt.asked
-    if (
-        not error
-        or error.cause != "context"
-        or "output tokens" not in error.message
-        or any(context_sizes(error.message))
-    ):
+    if not error or error.cause != "context" or not re.search("output tokens and .* at least", error.message):
         return None
     window, parameters = named_limit("window", error.message), dict(plan.parameters)
     if not window or parameters.pop("max_tokens", 0) < window / 4:  # Then it is the chat that fills the context.
@@ -62,10 +58,9 @@ def _lesson_about_thinking(words: str, attempt: Attempt) -> Lesson | None:
     # What the user has set in `extra_body` is not ours to change.
     ours = {name: value for name, value in thinking_fields(plan).items() if attempt.body.get(name) == value}
     if effort and f'"{effort}"' in to_text(ours) and re.search(rf"effort|'{effort}'|does not support thinking", words):
-        named = (
-            word for word in LEVELS if word != effort and re.search(rf"(?<![\w-]){word}(?![\w-])", words, re.ASCII)
-        )
-        return lesson._replace(efforts=tuple(named) if lesson.efforts is None else ())
+        named = set(re.findall(r"[a-z0-9_-]+", words)) - {effort}
+        taken = tuple(word for word in LEVELS if word in named)
+        return lesson._replace(efforts=taken if lesson.efforts is None else ())  # A second refusal ends the guessing.
 
     spare = (name for name in ours if not re.search(_KEEPS_REASONING, to_text({name: ours[name]})))
     field = next((name for name in spare if re.search(rf"""(["'`]|invalid ){name}\b""", words)), "")
@@ -79,11 +74,9 @@ def _lesson_about_thinking(words: str, attempt: Attempt) -> Lesson | None:
 def without_signed_reasoning(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """Claude's signature holds only while the system prompt, the tools and all earlier messages stay as they were."""
     error, plan = attempt.failure, attempt.asked
-    if not error or error.status != 400 or not any("reasoning_details" in turn for turn in attempt.body["messages"]):
+    if not error or not re.search(_BAD_SIGNATURE, error.message):
         return None
-    if not re.search(
-        r"(invalid|corrupted).{0,12}signature|encrypted.content|blocks.{0,60}be modified", error.message, re.I
-    ):
+    if not any("reasoning_details" in message for message in attempt.body["messages"]):
         return None
     outcome.tell(f"{plan.label} refuses its signed reasoning of earlier steps, so this chat goes on without it.")
     return Retry("sent again without the signed reasoning, which was refused", plan.marked(UNSIGNED))

@@ -37,7 +37,7 @@ class Watched(ProxyTest):
                 self.watcher.check(self.proxy)
 
     def notices(self):
-        return [notice["advice"] for notice in self.client.get("/status.json").json["notices"]]
+        return [notice["advice"] for notice in self.client.state()["notices"]]
 
     def test_a_change_applies_is_named_and_leaves_a_running_answer_and_its_chat_alone(self):
         self.watch("api_key: sk-first")

@@ -55,8 +55,8 @@ def _check(offer: Offer, setting: str, name: str | None, instead_of: Route | Non
     # A gateway takes any name, so a slip in another provider's prefix would end up here.
     if route is instead_of and model.name not in route.models:
         raise SettingsError(
-            f"`{setting}` would be answered by {route.title} itself. Name a model at another provider, with that"
-            " provider's prefix, as in openrouter/deepseek/deepseek-v4-pro."
+            f"`{setting}` would be answered by {route.title} itself. Name a model at another provider that is set up,"
+            " with that provider's prefix: NAME/MODEL."
         )
 
 

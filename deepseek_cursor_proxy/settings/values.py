@@ -93,7 +93,7 @@ def word(text: str) -> str:
 
 def secret(text: str) -> str:
     if text.lower() in _SWITCH_WORDS:
-        raise ValueError("must be a secret, and not a word for on or off; leave it empty to have none")
+        raise ValueError("must be a secret, and not a word for on or off; to have none, unset it")
     return word(text)
 
 

@@ -148,11 +148,20 @@ class Thinking(LessonTest):
         self.assertEqual(self.switches(), [effort("high"), effort("medium"), {}, effort("high")])
 
     def test_thinking_stays_off_while_another_switch_can_say_so(self):
-        words = "Error from provider: Extra inputs are not permitted, field: 'reasoning_effort'"
+        words = (
+            "[{'type': 'literal_error', 'loc': ('body', 'reasoning_effort'), 'msg': \"Input should be 'low', 'medium' or"
+            " 'high'\", 'input': 'none', 'ctx': {'expected': \"'low', 'medium' or 'high'\"}}]"
+        )
         self.deepseek.will(refuse(400, words))
-        sent = self.sent(model="nvidia/deepseek-ai/deepseek-v4.1-flash:nothink")
+        sent = self.sent(model="vllm/mine:nothink")
         self.assertEqual(("reasoning_effort" in sent, sent["chat_template_kwargs"]["thinking"]), (False, False))
-        self.assertEqual(self.sent(model="nvidia/deepseek-ai/deepseek-v4.1-flash")["reasoning_effort"], "high")
+        self.assertEqual(self.sent(model="vllm/mine")["reasoning_effort"], "high")
+
+    def test_a_model_that_must_think_is_not_paid_again_to_answer_without_thinking(self):
+        self.deepseek.will(refuse(400, MANDATORY))
+        self.sent(model="openrouter/qwen/qwen3.8-max:nothink")
+        answer = self.say(Say("Hm.", "", finish="length"), user(), model="openrouter/qwen/qwen3.8-max", max_tokens=50)
+        self.assertEqual((answer.finish, len(self.deepseek.requests)), ("length", 3))
 
     def test_a_model_that_must_think_gets_the_turns_and_the_choice_that_thinking_needs(self):
         self.deepseek.will(refuse(400, "invalid thinking: only type=enabled is allowed for this model"))

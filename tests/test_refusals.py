@@ -429,6 +429,7 @@ LIMITS = {
             " images, exceeding the maximum of 50 allowed per request",
             50,
         ),
+        "Azure": ("Too many images in request. Max is 20.", 20),
         "new-api": ("too many images in the message, max allowed is 16", 16),
         "SGLang": ("Image count 5 exceeds limit 4 per request.", 4),
         "Anthropic": ("Too much media: 0 document pages + 102 images > 100", 100),

@@ -37,7 +37,7 @@ class LlamaServer(Client):
         pattern = r"server is listening on http://127\.0\.0\.1:(\d+)"
         eventually(lambda: re.search(pattern, log()) or self._process.poll() is not None, 60)
         assert self._process.poll() is None, log()
-        self.port = int(re.search(pattern, log())[1])
+        super().__init__(int(re.search(pattern, log())[1]))
         self.url = f"http://127.0.0.1:{self.port}/v1"
 
     def close(self):
@@ -75,8 +75,8 @@ class RealLlamaServer(ConformanceTest):
 
     def doctor(self, server, provider="llamacpp"):
         self.config.parent.mkdir(exist_ok=True)
-        self.config.write_text(f"provider: {provider}\nmodel: {MODEL}\napi_key: {KEY}\ntunnel: none\nport: 0\n")
-        return self.run_command("doctor", PROXY_BASE_URL=server.url)
+        self.config.write_text(f"provider: {provider}\nmodel: another\napi_key: {KEY}\ntunnel: none\nport: 0\n")
+        return self.run_command("doctor", "--model", MODEL, PROXY_BASE_URL=server.url)
 
     def test_its_reasoning_and_its_call_arrive_streamed_or_whole(self):
         for stream in (True, False):

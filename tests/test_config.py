@@ -1,45 +1,28 @@
 """`config`, `config set` and `config unset`."""
 
 import io
-import os
 import unittest
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
 from unittest import mock
 
-from deepseek_cursor_proxy import cli
 from deepseek_cursor_proxy.cli.config import Draft
-from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.settings import formats, sources
 from deepseek_cursor_proxy.settings.routes import offer_of
 from deepseek_cursor_proxy.system import files
 
 from .support.client import KEY
+from .support.commands import CommandTest
 from .support.deepseek import FakeDeepSeek
-from .support.harness import IS_WINDOWS, SAMPLES, ProxyTest
+from .support.harness import IS_WINDOWS, SAMPLES
 from .support.loopback import eventually
 
 
-class CommandTest(ProxyTest):
-    def do(self, *arguments, typed="", **variables):
-        """Run a command in this process, and return its status and what it printed."""
-        with (
-            mock.patch.dict(os.environ, self.environment(PROXY_BASE_URL="", PROXY_PORT="0", **variables), clear=True),
-            mock.patch("sys.stdin", io.StringIO(typed)),
-            redirect_stdout(io.StringIO()) as output,
-        ):
-            try:
-                return cli._run(cli.parse(arguments)), output.getvalue()
-            except SetupError as error:
-                return error.exit_status, str(error)
-
-    def running(self, *flags, **variables):
-        proxy = self.launch(*flags, **variables)
-        proxy.wait_for("Base URL")
-        return proxy
-
-
 class ConfigTest(CommandTest):
+    def do(self, *arguments, typed="", **variables):
+        """The address and the tunnel are left to the config file."""
+        variables = {"PROXY_BASE_URL": "", "PROXY_NGROK": "", **variables}
+        return super().do(*arguments, stdin=io.StringIO(typed), **variables)
+
     def write(self, text):
         self.config.parent.mkdir(exist_ok=True)
         self.config.write_bytes(text.encode())
@@ -145,7 +128,7 @@ class Config(ConfigTest):
 
     def test_a_relative_path_starts_where_it_was_typed(self):
         self.do("config", "set", "trace_dir", "traces")
-        self.assertEqual(str(sources.load({"config": str(self.config)}, {}).trace_dir), os.path.abspath("traces"))
+        self.assertEqual(str(sources.load({"config": str(self.config)}, {}).trace_dir), str(self.home / "traces"))
 
     def test_none_switches_traces_off(self):
         self.write("trace_dir: traces\n")

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 
 from deepseek_cursor_proxy.cli.serve import ConfigWatcher
+from deepseek_cursor_proxy.server import access
 from deepseek_cursor_proxy.settings import sources
 
 from .support.client import KEY, OUTSIDE, result, user
@@ -141,6 +142,7 @@ class AsAProcess(ProxyTest):
         proxy = self.launch("--ngrok", "--config", "mine.yaml")
         proxy.wait_for("Base URL: ")
         self.assertIn("applies it within two seconds", self.run_command("config", "set", "api_key", typed=KEY)[1])
-        token = proxy.wait_for(r"API key: +(dcp-\w+)")[1]
+        proxy.wait_for("apply now: api_key")
+        token = access.stored_token(self.store)
         self.assertEqual(proxy.chat(key=token, headers=OUTSIDE).status, 200)
         self.assertEqual(len((self.home / "starts.jsonl").read_text().splitlines()), 1)

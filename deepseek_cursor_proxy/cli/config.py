@@ -10,7 +10,7 @@ from ..errors import SettingsError, SetupError, command, config_command
 from ..models.routes import Route
 from ..settings import formats, hosts, slips, sources
 from ..settings.formats import Entry
-from ..settings.routes import offer_of, routes_of
+from ..settings.routes import routes_of
 from ..settings.schema import (
     DECLARATIONS,
     MISSPELLINGS,
@@ -23,8 +23,8 @@ from ..settings.schema import (
 )
 from ..system.files import locked, replace_private
 from ..system.terminal import ask_secret, has_keyboard, printable, say
-from ..usage.prices import Prices
 from . import running
+from .launch import checked
 from .running import Running
 
 Changes = Mapping[str, str | None]  # None unsets a key.
@@ -57,17 +57,10 @@ class Draft:
         self._first = self._read()
         self._before_save: str | None = None
         self._saved: str | None = None
-        self._trials: dict[str, Changes] = {}
 
     @property
     def text(self) -> str:
-        text = _changed(self._first, self.changes)
-        self._trials[text] = self.changes
-        return text
-
-    @text.setter
-    def text(self, earlier: str) -> None:
-        self.changes = self._trials[earlier]
+        return _changed(self._first, self.changes)
 
     def set(self, key: str, value: str | None) -> None:
         """A line that says the same under another name goes."""
@@ -78,10 +71,7 @@ class Draft:
 
     def settings(self) -> Settings:
         """They are checked as a start would check them."""
-        settings = running.settings_of(self._flags, self._run, self.text, is_quiet=True)
-        offer_of(settings)
-        Prices(settings.prices_path)
-        return settings
+        return checked(running.settings_of(self._flags, self._run, self.text, is_quiet=True))
 
     def problem(self) -> str:
         try:
@@ -92,10 +82,8 @@ class Draft:
 
     def winner_over(self, key: str) -> str:
         """Says which flag, variable or other line keeps this key's line from applying, if one does."""
-        origins = self.settings().origins
-        inherited = self._run.overrides if self._run else ()
-        entry = origins.get("tunnel" if key == "ngrok" else key)
-        entry = next((one for one in inherited if one.name == key and one.source != "dotenv"), entry)
+        entry = self.settings().origins.get("tunnel" if key == "ngrok" else key)
+        entry = _secrets_of(self._run).get(key, entry)
         if entry and entry.source in ("flag", "variable"):
             return f"{entry.where} still wins over the file."
         lines = formats.read_config(self.text, str(self.path))
@@ -149,9 +137,15 @@ def _changed(text: str | None, changes: Changes) -> str:
     return text
 
 
+def _secrets_of(run: Running | None) -> dict[str, Entry]:
+    """The secret settings in a running proxy's flags and variables. They have no text, because nothing saves them."""
+    withheld = run.launch.withheld.items() if run else ()
+    return {key: Entry(key, "", where) for key, where in withheld if declaration_of(key) and ".env" not in where}
+
+
 def _show(flags: Mapping[str, str], run: Running | None) -> None:
     settings = running.settings_of(flags, run)
-    values, secrets = settings.by_key(), {one.name: one for one in (run.overrides if run else ()) if not one.text}
+    values, secrets = settings.by_key(), _secrets_of(run)
     rows = []
     for key, entry in {**settings.origins, **secrets}.items():
         declaration = slips.checked_declaration(key, entry.where)
@@ -230,7 +224,7 @@ def _withheld_keys(settings: Settings, run: Running | None, left: list[Route]) -
     routes = routes_of(settings)
     yield from filter(None, (route.key_problem() for route in routes.values()))
     # This terminal may lack a variable in which the running proxy has a key.
-    unseen = {one.name: one.where for one in (run.overrides if run else ()) if one.where not in os.environ}
+    unseen = {key: one.where for key, one in _secrets_of(run).items() if one.where not in os.environ}
     for old in left:
         for key in (old.setting("api_key"), old.setting("extra_headers")):
             if key in unseen and old.name in routes:
@@ -258,8 +252,8 @@ def _value_for(key: str, given: list[str]) -> str:
         raise SettingsError(f"`{key}` needs a value. `config unset {key}` gives it its default.")
     if printable(value) != value:
         raise SettingsError(f"`{key}` cannot hold a line break or an invisible character. Type or copy it again.")
-    checked = sources.parse_entries([Entry(key, value, "config set")])[key].value
+    parsed = sources.parse_entries([Entry(key, value, "config set")])[key].value
     if key == sources.AGE:
-        return f"{checked:_}"  # The underscores tell it from the same number as the original wrote it, unasked.
+        return f"{parsed:_}"  # The underscores tell it from the same number as the original wrote it, unasked.
     # In the file, a relative path would start from the file's folder, and not from the one where the user typed it.
-    return str(checked.absolute()) if isinstance(checked, Path) else value
+    return str(parsed.absolute()) if isinstance(parsed, Path) else value

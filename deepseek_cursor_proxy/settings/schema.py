@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ..chat import EFFORTS
@@ -245,7 +244,6 @@ class Settings:
     added: Mapping[str, ProviderSettings] = {}  # The other providers, by their names.
     config_path = Path("config.yaml")
     origins: Mapping[str, Entry] = {}  # Where each value that is not a default came from, by its key.
-    reload_config = True
 
     def __init__(self, **chosen: Any) -> None:
         if unknown := chosen.keys() - {*DECLARATIONS, "added", "config_path", "origins"}:
@@ -289,10 +287,6 @@ class Settings:
 
 
 DECLARATIONS = {name: item for name, item in vars(Settings).items() if isinstance(item, Declaration)}
-Settings.__dataclass_fields__ = {  # type: ignore[attr-defined]
-    name: SimpleNamespace(name=name, init=True, _field_type=None)
-    for name in (*DECLARATIONS, "added", "config_path", "origins")
-}
 MISSPELLINGS = {"collasible_reasoning": "collapsible_reasoning"}  # The original wrote this in users' files.
 CURSOR_DEFAULTS = {"port": 8080, "model": "composer-2.5", "display_reasoning": False, "tunnel": "none"}
 NEED_RESTART = ("backend", "host", "port", "tunnel", "ngrok_url", "reasoning_content_path")

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +15,14 @@ from .formats import Entry, read_config, read_dotenv
 from .schema import (
     CURSOR_DEFAULTS,
     DECLARATIONS,
+    KNOWN_PROVIDERS_KEYS,
     MISSPELLINGS,
     PROVIDER_FIELDS,
     ProviderSettings,
     Settings,
     default_file,
 )
-from .schema import KNOWN_PROVIDERS_KEYS as KNOWN_PROVIDERS_KEYS
 from .slips import checked_declaration as checked_declaration
-from .slips import nearest as nearest
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +53,12 @@ def load(
     flags: Mapping[str, str],
     environment: Mapping[str, str],
     text: str | None = None,
-    inherited: Sequence[Entry] = (),
     is_quiet: bool = False,
     folder: Path | None = Path(),
 ) -> Settings:
     """Each source becomes a layer of checked values, and a later layer wins over an earlier one.
 
-    `text` stands for the config file's. `inherited` holds the flags and variables of a running proxy.
-    `is_quiet` is for a second look at a file whose warnings the user has seen.
+    `text` stands for the config file's. `is_quiet` is for a second look at a file whose warnings the user has seen.
     `folder` is where `.env` lies, if anywhere.
     """
     path = config_path(flags, environment)
@@ -69,24 +66,24 @@ def load(
         _create_if_missing(path)
     file = _from_file(read_text(path) if text is None else text, path, is_quiet)
     variables = {name: Entry(name, unquoted(text), name, "variable") for name, text in environment.items()}
-    typed = (Entry(name, unquoted(text), flag_of(name)) for name, text in flags.items() if name != "config")
-    given = [_from_flags(entry for entry in inherited if entry.source != "dotenv"), _from_flags(typed)]
-    backend = _merged([file, _from_variables(variables, ["backend"], False), *given]).get("backend")
+    flagged = _from_flags(flags)
+    backend = (file | _from_variables(variables, ["backend"], False) | flagged).get("backend")
     on_cursor = bool(backend and backend.value == "cursor")
 
     of_added = [f"{key.rpartition('.')[0]}.{name}" for key in file if "." in key for name in PROVIDER_FIELDS]
     keys = dict.fromkeys((*DECLARATIONS, *KNOWN_PROVIDERS_KEYS, *of_added))
     dotenv = _read_dotenv(folder / ".env") if on_cursor and folder else {}
-    layers = [file, _from_variables(variables, keys, on_cursor), *given]
+    layers = [file, _from_variables(variables, keys, on_cursor), flagged]
     if on_cursor:
         from_dotenv = _from_variables(dotenv, _DOTENV_SETTINGS, on_cursor)
-        from_dotenv |= parse_entries(entry for entry in inherited if entry.source == "dotenv")
         layers[:1] = [_implied(CURSOR_DEFAULTS, _CURSORS_DEFAULT), from_dotenv, _for_cursor(file)]
     exposure = (dotenv | variables).get(_EXPOSE_THINKING)
     if exposure and exposure.text.lower() in values.TRUE and not any("thinking_level" in layer for layer in layers):
         # It ranks just below its own source, so that this and every higher one can still change the effort.
-        layers.insert(1 if exposure.source == "dotenv" else -3, _implied({"thinking_level": "high"}, exposure))
-    merged = _merged(map(_with_shorthands_expanded, layers))
+        layers.insert(1 if exposure.source == "dotenv" else -2, _implied({"thinking_level": "high"}, exposure))
+    merged: Layer = {}
+    for layer in layers:
+        merged |= _with_shorthands_expanded(layer)
     known = {variable for key in keys for variable in variable_names(key, True)}
     slips.check_variables([entry for name, entry in (dotenv | variables).items() if name not in known], merged)
 
@@ -102,20 +99,11 @@ def load(
     )
 
 
-def _merged(layers: Iterable[Layer]) -> Layer:
-    return {name: given for layer in layers for name, given in layer.items()}
-
-
 def _usual_store(config_folder: Path) -> Path:
     """A config file may lie in a project, where no store belongs. But one that is there already holds open chats."""
     usual = DECLARATIONS["reasoning_content_path"].default
     at_home, beside_config = Path(os.path.expanduser(usual)), config_folder / str(usual.name)
     return at_home if at_home.is_absolute() and not os.path.exists(beside_config) else beside_config
-
-
-def is_override(entry: Entry) -> bool:
-    """Whether it came with the start of the proxy, so that a command elsewhere cannot read it again."""
-    return entry.source in ("flag", "variable", "dotenv")
 
 
 def variable_names(name: str, on_cursor: bool) -> list[str]:
@@ -216,8 +204,9 @@ def _from_file(text: str, path: Path, is_quiet: bool) -> Layer:
     return layer
 
 
-def _from_flags(entries: Iterable[Entry]) -> Layer:
+def _from_flags(flags: Mapping[str, str]) -> Layer:
     """A relative path in a flag starts from the folder in which it was typed."""
+    entries = (Entry(name, unquoted(text), flag_of(name)) for name, text in flags.items() if name != "config")
     return {
         name: given._replace(value=given.value.absolute()) if isinstance(given.value, Path) else given
         for name, given in parse_entries(entries).items()

@@ -140,12 +140,14 @@ class StartUp(ProxyTest):
     def test_an_unknown_provider_is_named_by_its_address(self):
         self.assertIn("Provider:  https://gateway.example\n", self.printed(base_url="https://gateway.example"))
 
-    def test_it_says_which_api_key_cursor_needs(self):
+    def test_a_terminal_is_told_which_api_key_cursor_needs_and_the_link_to_the_page(self):
         for settings, words in (
             ({}, "your DeepSeek API key\n"),
             ({"access_token": ("a",)}, "which the access_token setting must list"),
             ({"access_token": ("a",), "api_key": "b"}, "one from the access_token setting"),
             ({"api_key": "b"}, "API key:   dcp-"),
-            ({"added": {"kimi": ProviderSettings(api_key="b")}}, "the added providers need this instead: dcp-"),
+            ({"added": {"kimi": ProviderSettings(api_key="b", base_url=self.deepseek.url)}}, "dcp-"),
         ):
-            self.assertIn(words, self.printed(**settings))
+            text = self.printed(provider="deepseek", **settings)
+            self.assertIn(words, text)
+            self.assertIn(self.proxy.service.gate.page_link("127.0.0.1:1"), text)

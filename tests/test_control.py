@@ -6,11 +6,12 @@ import re
 
 from deepseek_cursor_proxy import __version__
 from deepseek_cursor_proxy.errors import SetupError
+from deepseek_cursor_proxy.settings.schema import ProviderSettings
 
 from .support import loopback
 from .support.client import KEY, OUTSIDE, user
 from .support.commands import CommandTest
-from .support.deepseek import Say
+from .support.deepseek import FakeDeepSeek, Say
 from .support.loopback import eventually
 
 
@@ -41,6 +42,46 @@ class StatusAndStop(CommandTest):
             rf"(?s)is running: DeepSeek refuses.*{report['token']}.*Today: +\$0.000.*7.50 USD at DeepSeek.*Problem",
         )
         self.assertEqual((status, KEY in output, KEY in "".join(map(str, self.run_files()))), (0, False, False))
+
+    def test_status_shows_the_tunnels_month_and_who_answers_in_whose_place(self):
+        spare = FakeDeepSeek()
+        self.addCleanup(spare.close)
+        self.findable(
+            api_key=KEY,
+            tunnel="ngrok",
+            added={"spare": ProviderSettings(spare.url, api_key="sk-spare")},
+            fallback_model="spare/deepseek-flash",
+        )
+        self.assertNotRegex(self.do("status")[1], "Tunnel:|Fallback:")
+        self.deepseek.has_money = False
+        self.assertIsNone(self.chat(user("x" * 300_000), headers=OUTSIDE).error)
+        report = eventually(lambda: (one := self.report())["tunnel_bytes_this_month"] > 300_000 and one)
+        self.assertEqual((report["tunnel_requests_this_month"], len(report["fallbacks"])), (1, 1))
+        self.assertRegex(
+            self.do("status")[1],
+            r"(?s)Fallback: +spare/deepseek-flash has answered in place of DeepSeek since \d\d:\d\d\n"
+            r".*Tunnel: +0.3 MB in 1 request this month",
+        )
+
+    def test_the_link_that_status_prints_opens_the_pages_data(self):
+        client = self.findable()
+        secret = re.search(r"Status: +http://\S+/status#(\w+)", self.do("status")[1])[1]
+        self.assertEqual([client.request("GET", "/status.json", key=key).status for key in (secret, "x")], [200, 403])
+
+    def test_json_stays_valid_with_a_long_error_in_chinese(self):
+        self.findable()
+        self.proxy.activity.settings_problem = error = "余额不足。请充值。" * 1000
+        self.assertEqual(self.report()["problem"]["advice"], error)
+
+    def test_a_reset_says_what_it_has_changed(self):
+        for variables, words in (
+            ({}, "the next one that is answered through the public URL will claim it"),
+            ({"PROXY_ACCESS_TOKEN": "mine"}, "still decides who may call"),
+            ({"PROXY_API_KEY": KEY}, "status` shows the new.\n"),
+        ):
+            self.assertIn(words, self.do("--reset-access", **variables)[1])
+        self.store.with_name(f"{self.store.name}.token").mkdir()
+        self.assertIn("Cannot remove", self.do("--reset-access")[1])
 
     def run_files(self):
         return [file.read_text() for file in self.home.glob("**/running/*")]
@@ -82,8 +123,8 @@ class StatusAndStop(CommandTest):
         self.assertIn("after a restart", self.do("config", "set", "access_token", stdin=io.StringIO("a"))[1])
 
     def test_the_token_is_shown_alone_only_if_it_serves_the_main_provider_and_is_new_after_a_reset(self):
-        self.running(PROXY_KIMI_API_KEY="sk-kimi")
-        first = re.search(r"API key: +your DeepSeek API key.*instead: (dcp-\w+)", self.do("status")[1])[1]
+        self.running(PROXY_PROVIDER="deepseek", PROXY_KIMI_API_KEY="sk-kimi", PROXY_KIMI_BASE_URL=self.deepseek.url)
+        first = re.search(r"API key: +(?=.*your DeepSeek API key).*(dcp-\w+)", self.do("status")[1])[1]
         self.do("stop")
         self.running(PROXY_API_KEY=KEY)
         self.do("--reset-access")

@@ -9,6 +9,7 @@ import threading
 import unittest
 from contextlib import suppress
 
+from .support import makers
 from .support.client import CURSOR, KEY, OUTSIDE, Client, result, user
 from .support.commands import CommandTest
 from .support.deepseek import FakeDeepSeek, Say, call
@@ -89,7 +90,8 @@ class Setup(CommandTest):
         install_script(self.home / "bin", kind, "tests.support.tunnel_agent", kind, self.home, plan)
 
     def another_provider(self):
-        other = FakeDeepSeek()
+        other = FakeDeepSeek(rules=makers.rules)
+        other.models = ("kimi-k3",)
         self.addCleanup(other.close)
         return other
 
@@ -208,7 +210,7 @@ class Setup(CommandTest):
         )
         self.assertEqual(kimi.headers[-1]["Authorization"], "Bearer sk-kimi")
         self.assertNotRegex(rest, "deepseek-(v4|flash)")
-        self.assertRegex(self.do("status")[1], rf"API key: +{key}\b.*\n +Models: +kimi/kimi-k3")
+        self.assertRegex(self.do("status")[1], rf"API key: .*{key}.*\n +Models: +kimi/kimi-k3")
 
     def test_another_companys_key_is_refused_with_whose_it_is_and_sent_nowhere(self):
         terminal = self.setup()

@@ -105,7 +105,7 @@ class Restart(BackgroundTest):
     def test_it_stops_nothing_if_a_secret_would_be_lost(self):
         for flags, variables, words in (
             (["--access-token", "mine"], {}, "from --access-token, so a new one would lack its access_token"),
-            ([], {"PROXY_KIMI_API_KEY": KEY}, "config set kimi.api_key"),
+            ([], {"PROXY_VLLM_API_KEY": KEY, "PROXY_VLLM_BASE_URL": self.deepseek.url}, "config set vllm.api_key"),
             ([], {"NGROK_AUTHTOKEN": "mine"}, "Set it in this terminal"),
             ([], {"HTTPS_PROXY": "http://me:mine@127.0.0.1:1"}, "lack its HTTPS_PROXY"),
         ):

@@ -66,7 +66,7 @@ def _report(run: Running, state: JsonObject) -> JsonObject:
         "state": member(state, "state").get("words", ""),
         "status_url": page_link(run, state),
         "base_url": state.get("base_url") or None,
-        "token": _token(run, state) or None,
+        "token": token(run, state) or None,
         "api_key": state.get("api_key"),
         "models": state.get("models", []),
         "fallbacks": members(state, "fallbacks"),
@@ -95,13 +95,12 @@ def page_link(run: Running, state: JsonObject) -> str:
 def key_to_enter(run: Running, state: JsonObject) -> str:
     """The state's own words leave the token out."""
     words: str = state.get("api_key", "")
-    token = _token(run, state)
-    if token and state.get("holds_main_key"):
-        return token
-    return words.replace(state["hidden_token"], token) if token and "hidden_token" in state else words
+    if "hidden_token" not in state:  # It is of an earlier release.
+        return token(run, state) or words
+    return words.replace(state["hidden_token"], token(run, state) or state["hidden_token"])
 
 
-def _token(run: Running, state: JsonObject) -> str:
+def token(run: Running, state: JsonObject) -> str:
     return access.stored_token(Path(run.store)) if state.get("uses_token") else ""
 
 

@@ -78,12 +78,12 @@ class ConfigWatcher:
         self._check_hosts(proxy)
         seen, self._seen = self._seen, self._content()
         if seen == self._seen != self._handled:
-            self._handled, was_wrong = seen, proxy.server.settings_problem
+            self._handled, was_wrong = seen, proxy.activity.settings_problem
             try:
                 problem = self._apply(proxy, seen)
             except SetupError as error:
                 problem = f"{error} The earlier settings still apply."
-            proxy.server.settings_problem = problem
+            proxy.activity.settings_problem = problem
             if problem:
                 log.warning("%s", problem)
             elif was_wrong:
@@ -159,9 +159,10 @@ def _allow_descriptors(connections: int) -> None:
 def instructions(service: Service, address: str) -> list[str]:
     """What start-up prints: where the proxy is, and what to put into Cursor."""
     local, settings, description = f"http://{address}", service.settings, service.describe()
+    page = service.gate.page_link(address) if has_screen() else f"{command('status')} shows the page's link"
     lines = [
         f"{NAME} {__version__} is listening on {local}",
-        f"  Status:    {command('status')} shows the page's link",
+        f"  Status:    {page}",
         *_what_to_enter(service),
         *(f"  {label + ':':<10} {text}" for label, text in description.facts),
     ]

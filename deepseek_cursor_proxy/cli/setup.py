@@ -17,7 +17,7 @@ from ..server.tunnels import ngrok
 from ..server.tunnels.supervisor import PROGRAMS
 from ..settings import hosts
 from ..settings.routes import routes_of
-from ..settings.schema import NEED_RESTART, Settings
+from ..settings.schema import NEED_RESTART
 from ..system.jsontext import member, members
 from ..system.terminal import has_keyboard, say
 from . import checks, control, questions, running
@@ -192,8 +192,12 @@ def _finish(run: Running) -> None:
     else:
         heading = "In Cursor, open Settings > Models, and then its API Keys section. Switch both fields on."
         labels = ("Add a custom model", "OpenAI API Key", "Override OpenAI Base URL")
-    model, *others = _usable(state["models"], running.settings_of({}, run, is_quiet=True))
-    values = (model, control.key_to_enter(run, state), state["base_url"])
+    (model, *others), api_key = state["models"], control.key_to_enter(run, state)
+    main = routes_of(running.settings_of({}, run, is_quiet=True))[""]
+    if model not in main.models and main.refusal_for(Caller()):  # Only an added provider's key is held.
+        api_key = control.token(run, state) or api_key
+        others = [other for other in others if other not in main.models]
+    values = (model, api_key, state["base_url"])
     say("", f"4. {heading}", *(f"   {label + ':':<26}{value}" for label, value in zip(labels, values, strict=True)))
     if others:
         say(f"   Other models: {', '.join(others)}")
@@ -208,13 +212,6 @@ def _finish(run: Running) -> None:
         if sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
             webbrowser.open(link)
         _wait_for_a_chat(run, began)
-
-
-def _usable(models: list[str], settings: Settings) -> list[str]:
-    """Someone who has only an added provider's key cannot use the main provider's models with the token."""
-    main = routes_of(settings)[""]
-    is_unusable = models[0] not in main.models and main.refusal_for(Caller())
-    return [model for model in models if not (is_unusable and model in main.models)]
 
 
 def _wait_for_a_chat(run: Running, since: float) -> None:

@@ -22,7 +22,7 @@ class Screen(io.StringIO):
 
 
 class CommandTest(ProxyTest):
-    def do(self, *arguments, stdin=None, stdout=None, **variables):
+    def do(self, *arguments, stdin=None, stdout=None, stderr=None, **variables):
         """The exit status of a command, and what it printed. Its proxy has a free port and no tunnel."""
         output = stdout or io.StringIO()
         with ExitStack() as stack:
@@ -32,7 +32,7 @@ class CommandTest(ProxyTest):
             ours = logging.getLogger("deepseek_cursor_proxy")
             stack.callback(ours.setLevel, ours.level)
             stack.enter_context(redirect_stdout(output))
-            stack.enter_context(redirect_stderr(output))
+            stack.enter_context(redirect_stderr(stderr or output))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "subprocess .* is still running")  # `start` leaves it running on purpose.
             stack.callback(os.chdir, os.getcwd())
@@ -60,7 +60,7 @@ class CommandTest(ProxyTest):
         return client
 
     def report(self, *flags):
-        return json.loads(self.do("status", "--json", *flags)[1])
+        return json.loads(self.do("status", "--json", *flags, stderr=io.StringIO())[1])
 
     def found(self):
         """A client of the one proxy that is running."""

@@ -9,7 +9,7 @@ from deepseek_cursor_proxy.clients.request import parse_request
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 
 from .support.client import CURSOR, KEY, assistant, chat_body, result, system, user
-from .support.deepseek import USAGE, Say, Silence, call, cut
+from .support.deepseek import USAGE, Say, Silence, call, cut, refuse
 from .support.harness import ProxyTest
 from .support.stages import CALLER
 
@@ -203,6 +203,11 @@ class NearlyFull(TwoProviders):
 
     def test_the_step_after_the_count_passes_85_percent_says_so_once(self):
         self.assertEqual(self.steps([890_000, 892_000, 900_000, None, 910_000, 920_000]), [0, 0, 1, 0, 0, 0])
+
+    def test_a_refusal_keeps_its_status_although_there_was_something_to_say(self):
+        turn = self.say(Say("R", "So.", usage=USAGE | {"prompt_tokens": 1_000_000}), *CHAT).turn
+        self.deepseek.will(refuse(400, "Not so."))
+        self.assertRefused(self.chat(*CHAT, turn, query()), 400, "Not so.")
 
     def test_nothing_is_said_where_the_window_is_not_known(self):
         self.assertEqual(self.steps([2_000_000] * 2, model="work/deepseek-v4-pro"), [0, 0])

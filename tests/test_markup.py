@@ -231,7 +231,7 @@ class ThroughTheProxy(ProxyTest):
             self.assertEqual((answer.finish, tuple(made["function"].values())), ("tool_calls", CALL))
             sent = self.sent(user(), answer.turn, result(made))["messages"]
             self.assertEqual(sent[1], assistant("Reading.", made, reasoning_content="Hm."))
-        self.assertLogged(r"made 1 call\(s\) from leaked DSML")
+        self.assertLogged(r"made 1 call from leaked DSML")
 
     def test_markup_stays_text_and_is_logged_when_no_tool_may_be_called(self):
         for fields in ({"tools": ...}, {"tool_choice": "none"}):
@@ -250,10 +250,11 @@ class ThroughTheProxy(ProxyTest):
         self.assertLogged("stayed text, because the chat already holds those calls")
 
     def test_only_the_forced_tool_can_leak(self):
-        for forced, finish in (("edit", "stop"), ("read", "tool_calls")):
+        for forced, finish in (("edit", None), ("read", "tool_calls")):
             choice = {"type": "function", "function": {"name": forced}}
-            answer = self.say(Say(None, BLOCK), user(), tools=[tool(), tool("edit")], tool_choice=choice)
-            self.assertEqual(answer.finish, finish)
+            self.deepseek.will(Say(None, BLOCK))
+            answer = self.chat(tools=[tool(), tool("edit")], tool_choice=choice)
+            self.assertEqual((answer.finish, answer.text), (finish, "" if finish else BLOCK))
 
     def test_a_block_stays_text_if_the_model_has_seen_an_image_that_may_show_it(self):
         answer = self.say(Say("Hm.", BLOCK), user([image()]), model="deepseek-flash")

@@ -6,6 +6,7 @@ import unittest
 from deepseek_cursor_proxy.errors import SettingsError
 from deepseek_cursor_proxy.models.providers import PROVIDERS
 from deepseek_cursor_proxy.settings import sources
+from deepseek_cursor_proxy.settings.routes import routes_of
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 
 from .support import loopback
@@ -58,7 +59,9 @@ class Tables(unittest.TestCase):
 class Adding(ProxyTest):
     def load(self, text, **variables):
         (self.home / "config.yaml").write_text(text, encoding="utf-8")
-        return sources.load({"config": str(self.home / "config.yaml")}, variables)
+        settings = sources.load({"config": str(self.home / "config.yaml")}, variables)
+        routes_of(settings)
+        return settings
 
     def test_the_file_and_variables_add_providers_whose_secrets_stay_hidden(self):
         text = "OpenRouter.API-Key: sk-or-1\nmy-box.base_url: http://gpu-box:8000/v1/\nmy-box.provider: vllm\n"
@@ -277,7 +280,7 @@ class Owners(ProxyTest):
 
     def test_a_key_that_was_last_held_before_all_replies_expired_is_not_tried(self):
         history = self.chat_under(api_key="sk-first")
-        self.start(api_key="sk-second")
+        self.start(api_key="sk-second", reasoning_cache_max_age_seconds=3600)
         self.sql("UPDATE held_keys SET held_at = 1")
         self.assertMiss(*history)
 

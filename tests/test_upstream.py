@@ -84,7 +84,7 @@ class Retries(ProxyTest):
         with closing(
             service.backend.send(service.backend.choose(request, NOTEBOOK), NOTEBOOK, outcome, cancellation)
         ) as deltas:
-            next(deltas)
+            next(delta for delta in deltas if delta.has_output)
         self.assertEqual(list(outcome.notes), ["retried after 503"])
         self.assertGreater(cancellation.progress_at, before_the_wait)
 

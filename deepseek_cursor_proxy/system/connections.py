@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, IncompleteRead
-from io import BufferedReader
 from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
@@ -21,7 +20,6 @@ from .network import connect, reason_of
 _MAX_IDLE_CONNECTIONS = 16
 _MAX_IDLE_SECONDS = 50  # Load balancers and home routers forget a quiet connection after a minute.
 _MAX_BLOCK_BYTES = 65536
-_MAX_FRAMING_LINE = 1024
 _CLOSED_BY_PEER = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
 
@@ -32,7 +30,7 @@ class Exchange:
         self.response = response
         self._source = source
         self._host = host
-        self._blocks = _read_chunked(response.fp) if response.chunked else _read_unchunked(response)
+        self._blocks = _blocks_of(response)
         self._has_failed = False
 
     def blocks(self) -> Iterator[bytes]:
@@ -193,20 +191,7 @@ def _read_head(source: CheckedSocket, method: str) -> HTTPResponse:
     return response
 
 
-def _read_chunked(source: BufferedReader) -> Iterator[bytes]:
-    """This runs for every token, and http.client's own decoder costs several times as much."""
-    # At the end of the input, int() raises ValueError. So a cut between two chunks is never taken for the end.
-    while size := int(source.readline(_MAX_FRAMING_LINE).partition(b";")[0], 16):
-        while size > 0 and (block := source.read1(min(size, _MAX_BLOCK_BYTES))):
-            size -= len(block)
-            yield block
-        if size or source.read(2) != b"\r\n":
-            raise IncompleteRead(b"")
-    while source.readline(_MAX_FRAMING_LINE).strip():  # Trailers, up to an empty line.
-        pass
-
-
-def _read_unchunked(response: HTTPResponse) -> Iterator[bytes]:
+def _blocks_of(response: HTTPResponse) -> Iterator[bytes]:
     while block := response.read1(_MAX_BLOCK_BYTES):
         yield block
     if response.length:

@@ -71,7 +71,8 @@ class SharedBridge:
 
     @property
     def client(self):
-        return Client((self.proxy or self.shared).server.port)
+        server = (self.proxy or self.shared).server
+        return Client(server.port, headers=self.headers, run_secret=server.stop_secret)
 
     def start_own(self, variables=None, **settings):
         """For a test that needs other settings, or that harms its bridge."""

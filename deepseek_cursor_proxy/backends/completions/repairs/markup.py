@@ -102,7 +102,8 @@ def with_leaked_calls(
                 else delta._replace(reasoning=thought, text=text)
             )
     except ProxyError:
-        yield Delta(reasoning.release(), answer.release())
+        if reasoning.is_holding or answer.is_holding:
+            yield Delta(reasoning.release(), answer.release())
         raise
 
 

@@ -130,7 +130,10 @@ class FullContext(AccountsTest):
         if (tokens := len(raw) // 4) <= 6000:
             return simple_rules(raw)
         self.refusals += 1
-        return f"The maximum context length is 6000 tokens. You requested {tokens + 1} ({tokens} in the messages"
+        return (
+            f"This model's maximum context length is 6000 tokens. However, you requested {tokens + 1} tokens ({tokens}"
+            " in the messages, 1 in the completion). Please reduce the length of the messages or completion."
+        )
 
     def round(self, size=2000, **options):
         self.history.append(user(f"Task {len(self.history)}."))

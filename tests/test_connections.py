@@ -72,7 +72,7 @@ class Bodies(PoolTest):
     def test_a_chunk_with_a_wrong_size_is_an_error(self):
         for chunk in (b"1\r\nab\r\n", b"-1\r\n\r\n", b"zz\r\nab\r\n"):
             with self.subTest(chunk), self.assertRaisesRegex(UpstreamError, "broke"):
-                self.post(sends(CHUNKED + chunk + b"0\r\n\r\n"))
+                self.post(sends(CHUNKED + chunk + b"0\r\n\r\n", loopback.Handler.cut))
 
     def test_interim_responses_are_skipped(self):
         interim = b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 102 Processing\r\n\r\n"

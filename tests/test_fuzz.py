@@ -16,7 +16,7 @@ from deepseek_cursor_proxy.backends.completions.stream import StreamReader
 from deepseek_cursor_proxy.chat import Delta, Reply
 from deepseek_cursor_proxy.clients.replies import StreamWriter, WholeWriter
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError
-from deepseek_cursor_proxy.server import framing
+from deepseek_cursor_proxy.server import connection as framing
 from deepseek_cursor_proxy.settings import formats, sources
 from deepseek_cursor_proxy.system.jsontext import encode
 

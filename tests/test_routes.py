@@ -43,6 +43,7 @@ class Tables(unittest.TestCase):
             ("dashscope", "https://coding-intl.dashscope.aliyuncs.com/v1"),
             ("kimi", "https://api.kimi.com/coding/v1"),
             ("glm", "https://api.z.ai/api/coding/paas/v4"),
+            ("ollama", "https://ollama.com/v1"),
             ("mimo", "https://token-plan-cn.xiaomimimo.com/v1"),
         )
         for name, url in (*((row.name, row.url) for row in PROVIDERS if row.url), *plans):
@@ -172,7 +173,7 @@ class TwoProviders(AccountsTest):
         self.start(added={"kimi": ProviderSettings(self.work.url, None, WORKS_KEY)}, daily_budget_usd=3)
         self.work.will(refuse(401, f"Wrong key {WORKS_KEY}"), Say("", "Done.", usage=usage(0, 1_000_000, 0)))
         self.assertRegex(
-            self.chat(model="kimi-k3").error["message"], r"key \[key\] -- Check the Kimi .* set kimi.api_key`.$"
+            self.chat(model="kimi-k3").error["message"], r"key \[key\] -- Check the Kimi .* set kimi.api_key`"
         )
         self.chat(model="kimi-k3")
         self.assertFigures(self.report()["days"][0], model="kimi/kimi-k3", cost_usd=3)

@@ -133,7 +133,8 @@ def overflow(messages, completion):
     return refuse(
         400,
         f"This model's maximum context length is 1048576 tokens. However, you requested {messages + completion} tokens"
-        f" ({messages} in the messages, {completion} in the completion). Please reduce the length.",
+        f" ({messages} in the messages, {completion} in the completion). Please reduce the length of the messages"
+        " or completion.",
     )
 
 

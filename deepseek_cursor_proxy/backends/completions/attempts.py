@@ -17,6 +17,7 @@ from ...system.cancellation import Cancellation
 from ...system.limits import Limits
 from .body import body_of
 from .connection import Connection
+from .refusals import check_room
 from .repairs import AFTER, ALWAYS, BEFORE, DURING, Before
 from .repairs.retry import Retry
 
@@ -162,6 +163,8 @@ def _check_ending(finish: Delta, attempt: Attempt) -> None:
     is_empty = not (reply.size or finish._replace(finish="").has_output)
     if is_empty and finish.finish == "stop" and not plan.may_be_empty:
         raise UpstreamError(f"{plan.route.title} sent an empty answer. Send the message again.", usage=finish.usage)
+    if is_empty and finish.finish == "length":
+        check_room(finish.usage, attempt.body.get("max_tokens"), plan.route)
     prompt_tokens = (finish.usage or {}).get("prompt_tokens")
     if plan.window and type(prompt_tokens) is int and prompt_tokens >= NEARLY_FULL * plan.window:
         reply.memo = reply.memo._replace(is_nearly_full=True)

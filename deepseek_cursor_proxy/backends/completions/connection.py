@@ -18,7 +18,7 @@ from ...system.connections import Pool
 from ...system.jsontext import encode
 from . import enquiries
 from .enquiries import Balance
-from .refusals import refusal
+from .refusals import named_limit, refusal
 from .stream import StreamReader
 
 # These are in seconds.
@@ -75,6 +75,9 @@ class Connection:
                     if reader.finish:
                         exchange.expect_end_within(_AFTER_FINISH)
         except ProxyError as error:
+            is_full = isinstance(error, UpstreamError) and error.cause == "context"
+            if is_full and (window := named_limit("window", error.message)):  # This is true even if nothing mends it.
+                self._learn(plan.model, self.lesson(plan.model)._replace(window=window))
             if not (reader and reader.finish):  # After its finish, an answer is whole.
                 if reader and error.__cause__:  # The network's failures name only an address.
                     error.message = f"{route.title} did not finish {plan.model}'s answer. {error}"
@@ -86,11 +89,15 @@ class Connection:
         lesson, expires_at = self._lessons.get(model, (Lesson(), 0))
         return lesson if time.time() < expires_at else Lesson()
 
+    def _learn(self, model: str, lesson: Lesson) -> None:
+        if lesson != self.lesson(model):  # Using a lesson does not renew it.
+            self._lessons[model] = (lesson, time.time() + LESSON_LIFETIME)
+
     def note_answer(self, plan: Plan, tell: Note) -> None:
         """The model has begun to answer, so the provider has accepted whatever was mended."""
         self.has_answered = True
-        if plan.lesson != Lesson() and plan.lesson != self.lesson(plan.model):
-            self._lessons[plan.model] = (plan.lesson, time.time() + LESSON_LIFETIME)
+        if plan.lesson != Lesson():
+            self._learn(plan.model, plan.lesson._replace(window=self.lesson(plan.model).window))
         if plan.model != plan.request.model.name:
             self.refuses_retired_names = True
         if plan.is_fallback and plan.spare:
@@ -98,7 +105,9 @@ class Connection:
 
     def listed(self, caller: Caller) -> Collection[str]:
         """The names that it lists. This waits for them only while it has listed none."""
-        if not self.models and not self.route.refusal_for(caller):
+        if self.route.refusal_for(caller):
+            return ()
+        if not self.models:
             self._read_models(self.route.api_key_for(caller))
         self.ask_for_models(caller)
         return self.models

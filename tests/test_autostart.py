@@ -148,6 +148,14 @@ class WithSystemd(AutostartTest):
         self.assertIn("`cors`", self.do("restart")[1])
         self.assertTrue(self.service.is_running())
 
+    def test_start_passes_over_no_slip_in_its_config_file_or_in_a_variable(self):
+        (self.home / "my.yaml").write_text("access_token: mine")
+        self.write_only("--config", "my.yaml")
+        self.assertIn("PROXY_ACCESS_TOKENS", self.do("start", PROXY_ACCESS_TOKENS="other")[1])
+        (self.home / "my.yaml").unlink()
+        self.assertIn("my.yaml does not exist", self.do("start")[1])
+        self.assertIn("last only until", self.succeed("start", "--cors"))
+
     def test_on_takes_over_from_a_proxy_with_the_same_settings_and_leaves_another_alone(self):
         other = self.running("--cors")
         self.assertIn("goes on with its own settings", self.succeed("autostart", "on"))

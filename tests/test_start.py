@@ -89,7 +89,9 @@ class Restart(BackgroundTest):
         first = self.running(*flags, PROXY_MODEL="deepseek-flash", PROXY_PORT=str(free_port()))
         self.deepseek.will(Say("R1", calls=[item := call()]))
         turn = first.chat(user()).turn
-        self.assertRegex(self.succeed("restart", **ELSEWHERE), r"started with .*--daily-budget-usd=5.* PROXY_MODEL")
+        self.assertRegex(
+            self.succeed("restart", **ELSEWHERE), r"flags and variables: .*--daily-budget-usd=5.* PROXY_MODEL"
+        )
         self.assertEqual(first.wait(), 0)
         self.succeed("restart", "--daily-budget-usd", "7", **ELSEWHERE)
         self.assertEqual(first.chat(user(), turn, result(item)).status, 200)

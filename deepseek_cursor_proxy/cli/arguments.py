@@ -89,7 +89,8 @@ class Arguments(NamedTuple):
 
 def parse(arguments: Sequence[str]) -> Arguments:
     parser = _Parser(allow_abbrev=False, add_help=False, argument_default=argparse.SUPPRESS)
-    _add_flags(parser, (*_OPTIONS, *_SETTINGS))
+    line = " ".join(arguments)  # Adding the flags that it does not mention would only slow each start.
+    _add_flags(parser, (*_OPTIONS, *(name for name in _SETTINGS if name.replace("_", "-") in line)))
     namespace, rest = parser.parse_known_args(list(_without_retired_flags(arguments)))
     given = vars(namespace)
     for word in rest:

@@ -96,9 +96,12 @@ class Autostart:
     def would_give(self, saved: Launch, flags: Mapping[str, str]) -> bool:
         """Whether these flags and this terminal's variables ask for nothing but what a login gives."""
         try:
-            at_login, wanted = saved.settings({}), saved.renewed(flags).settings(os.environ)
+            at_login = saved.settings({})
         except SettingsError:
-            return not flags  # Then the slip is in autostart's own settings, and its start reports that.
+            if not flags:  # Without autostart's flags, the proxy might start on a config file that guards nothing.
+                raise
+            return False
+        wanted = saved.renewed(flags).settings(os.environ)
         return wanted == at_login and wanted.config_path == at_login.config_path
 
     def check(self, launch: Launch, wanted: Settings) -> None:

@@ -62,7 +62,7 @@ def _findings(flags: Mapping[str, str], url: str | None, secrets: list[str]) -> 
         return
     secrets += settings.secrets
     offer, state = offer_of(settings), run.state() if run else {}
-    model = settings.model if "model" in settings.origins else names.default_name(offer)
+    model = settings.model if "model" in flags else names.default_name(offer)
     facts = f"backend {settings.backend}, model {model}, port {settings.port}, tunnel {settings.tunnel}"
     yield Finding("Settings", "ok", facts)
     yield _found("Store", _store, settings.reasoning_content_path)

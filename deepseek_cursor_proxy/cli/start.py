@@ -91,7 +91,7 @@ def in_background(launch: Launch, old: Running | None) -> Running:
 def _say_what_is_kept(old: Launch, new: Launch) -> None:
     variables = [name for name in new.variables if name not in ("PATH", PROGRAM_VARIABLE) and name not in os.environ]
     if kept := [*spelled(new.flags), *variables]:
-        say(f"It was started with {' '.join(kept)}")
+        say(f"It has these flags and variables: {' '.join(kept)}")
     for key, where in old.withheld.items():
         if key not in new.withheld and declaration_of(key):
             say(f"Its {key} now comes from the config file, and no longer from {where}.")

@@ -149,8 +149,8 @@ class Thinking(LessonTest):
 
     def test_thinking_stays_off_while_another_switch_can_say_so(self):
         words = (
-            "[{'type': 'literal_error', 'loc': ('body', 'reasoning_effort'), 'msg': \"Input should be 'low', 'medium' or"
-            " 'high'\", 'input': 'none', 'ctx': {'expected': \"'low', 'medium' or 'high'\"}}]"
+            "[{'type': 'literal_error', 'loc': ('body', 'reasoning_effort'), 'msg': \"Input should be 'low', 'medium'"
+            " or 'high'\", 'input': 'none', 'ctx': {'expected': \"'low', 'medium' or 'high'\"}}]"
         )
         self.deepseek.will(refuse(400, words))
         sent = self.sent(model="vllm/mine:nothink")

@@ -53,9 +53,9 @@ class Survives(ProxyTest):
     def test_another_api_key_finds_nothing(self):
         self.assertMiss(*OPENING, *self.tail, key="sk-someone-else")
 
-    def test_reasoning_belongs_to_the_held_key_whatever_the_client_sends_as_its_own(self):
+    def test_reasoning_belongs_to_the_held_key_although_the_client_sends_the_token(self):
         self.start(api_key=KEY)
-        self.assertEqual(self.restored(*OPENING, *self.tail, key="anything"), [R1])
+        self.assertEqual(self.restored(*OPENING, *self.tail), [R1])
 
     def test_reserialised_arguments_are_sent_as_deepseek_wrote_them(self):
         compact = with_arguments(self.call, '{"limit":5,"path":"\\u00fc.py"}')

@@ -136,6 +136,13 @@ def offered(offer: Offer, listed: Listed = _not_asked) -> list[str]:
     return list(dict.fromkeys((default_name(offer), *models, *offer.aliases)))
 
 
+def shown_to(caller: Caller, offer: Offer) -> Offer:
+    """A stranger is not told the names on a user's own server, which the settings may hold too."""
+    if caller.may_spend or caller.is_local or not any(route.is_own_server for route in offer.routes.values()):
+        return offer
+    return offer._replace(model="" if offer.routes[""].models else offer.model, aliases={})
+
+
 def is_cursors_own(model: ModelName) -> bool:
     return not model.is_alias and re.match(_CURSORS_OWN, model.name) is not None
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..backends.completions import listing
 from ..backends.completions.backend import ChatBackend
 from ..backends.completions.connection import Connection
 from ..models import providers
@@ -64,8 +65,7 @@ class Service(Pipeline):
         return self.bridge.health() if self.bridge else {"status": "ok"}
 
     def look_around(self) -> None:
-        if self.completions:
-            self.completions.look_around()
+        listing.look_around(self.connections)
 
     def describe(self) -> Description:
         if not self.completions:
@@ -87,7 +87,7 @@ class Service(Pipeline):
         facts += [("Provider", f"{route.provider.title} at {route.url}, as {route.label('MODEL')}") for route in added]
         return Description(
             main.title,
-            self.completions.offered(),
+            listing.offered(self.completions.offer, self.connections),
             "add :low, :high, :max or :nothink for effort, and :plain for no <think> block",
             is_for_cursor=True,
             facts=tuple(facts),

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from ...chat import EFFORTS, Caller, ChatRequest, Deltas, Memo, ModelName, Note, Thinking, ignore
-from ...errors import BadRequest, ProxyError, UpstreamError, config_command
+from ...errors import BadRequest, ProxyError, UpstreamError, config_command, counted
 from ...models import names
 from ...models.families import Family, family_of
-from ...models.names import Choice, ModelInfo, ModelParameter, Offer
+from ...models.names import Choice, ModelInfo
 from ...models.plan import Plan
 from ...models.providers import DEEPSEEK
 from ...models.routes import Route, Routes
@@ -17,15 +17,13 @@ from ...settings.schema import Settings
 from ...system.cancellation import Cancellation
 from ...system.jsontext import JsonObject
 from ...system.limits import Limits
-from . import fallback
+from . import fallback, listing
 from .attempts import Sending, answer
 from .body import maker_of_details
 from .connection import Connection
 from .errands import LatestChats
 from .repairs.refused import without_retired_name
 from .tools import with_tools
-
-_THINKING_PARAMETER = ModelParameter("thinking", "Thinking", {"low": "Low", "high": "High", "max": "Max"})
 
 
 class ChatBackend:
@@ -55,7 +53,7 @@ class ChatBackend:
             route, model = names.named(latest or names.default_name(offer, caller), offer, listed)
             model = asked.served_by(model)
         else:
-            route, model = names.choose(asked, self._shown_to(caller), listed)
+            route, model = names.choose(asked, names.shown_to(caller, offer), listed)
         if request.kind == "subagent" and route.subagent_model:
             route, model = self._instead_of(model, route.subagent_model)
         route.api_key_for(caller)  # This refuses a caller who may not use the route.
@@ -65,7 +63,7 @@ class ChatBackend:
         return plan
 
     def send(self, plan: Plan, notebook: Notebook, outcome: Outcome, cancellation: Cancellation) -> Deltas:
-        settings, caller, connection = self._settings, plan.request.caller, self.connections[plan.route.name]
+        settings, connection = self._settings, self.connections[plan.route.name]
         sending = Sending(
             outcome, cancellation, self.connections, self._limits, settings.request_timeout, settings.repair_replies
         )
@@ -87,41 +85,11 @@ class ChatBackend:
                 describer.keep_notes()
             if plan.route.fallback_model:
                 fallback.note_who_answered(outcome, connection.diversions, notebook.scope)
-            self._look_at_balances(outcome)
-            if connection.route.provider.is_own:  # It may say how large its context is.
-                connection.ask_for_models(caller)
+            for name, attempt in {attempt.plan.route.name: attempt for attempt in outcome.attempts}.items():
+                self.connections[name].follow_up(attempt)
 
     def models(self, caller: Caller = Caller()) -> list[ModelInfo]:
-        main, offer = self.connections[""], self._shown_to(caller)
-        # With added providers the list never waits, because one slow server must not hide the others' models.
-        if len(self.connections) == 1 and not main.route.models:
-            main.listed(caller)
-        self.look_around()
-        offered = self.offered(caller)
-        if main.models and not main.route.models:  # Only the server knows what it has.
-            others = (name for name in offered if name != offer.model or name in offer.aliases)
-            offered = list(dict.fromkeys((*main.models, *others)))
-        return [self._model_info(name) for name in offered]
-
-    def offered(self, caller: Caller = Caller()) -> list[str]:
-        def listed(route: Route) -> Collection[str]:
-            return self.connections[route.name].models if caller.may_spend or caller.is_local else ()
-
-        return names.offered(self._shown_to(caller), listed)
-
-    def _shown_to(self, caller: Caller) -> Offer:
-        """A stranger is not told the names on a user's own server, which the settings may hold too."""
-        offer = self.offer
-        if caller.may_spend or caller.is_local or not any(route.is_own_server for route in offer.routes.values()):
-            return offer
-        return offer._replace(model="" if offer.routes[""].models else offer.model, aliases={})
-
-    def look_around(self) -> None:
-        """Ask the providers, in the background, for what the list of models and the status page show of them."""
-        for connection in self.connections.values():
-            connection.ask_for_balance()
-            if not connection.route.models:
-                connection.ask_for_models()
+        return listing.models(self.offer, self.connections, self._settings, caller)
 
     def close(self) -> None:
         for connection in self.connections.values():
@@ -147,7 +115,7 @@ class ChatBackend:
         if connection.refuses_retired_names and model.name.lower() in names.RETIRED_NAMES:
             note(f"DeepSeek has retired the name {model.name}, so it means {names.FLASH}")
             plan = without_retired_name(plan)
-        plan = plan._replace(lesson=connection.lesson(plan.model), window=_window(connection, plan.model, family))
+        plan = plan._replace(lesson=connection.lesson(plan.model), window=connection.window(plan.model, family))
         if family.has_details:
             plan = plan._replace(memo=Memo(maker=maker_of_details(plan)))
         return with_tools(plan, note)
@@ -187,29 +155,6 @@ class ChatBackend:
         request = ChatRequest(caller, profile, model, (), kind="description", stream=True)
         return self._plan(request, Choice(route, model), ignore)
 
-    def _look_at_balances(self, outcome: Outcome) -> None:
-        for attempt in {attempt.plan.route.name: attempt for attempt in outcome.attempts}.values():
-            connection = self.connections[attempt.plan.route.name]
-            is_empty = bool(attempt.failure and attempt.failure.cause == "money")
-            if is_empty or attempt.reply.has_started:
-                is_outdated = connection.balance is not None and connection.balance.is_usable == is_empty
-                connection.ask_for_balance(outcome.caller, is_urgent=is_outdated or bool(connection.balance_refusal))
-
-    def _model_info(self, name: str) -> ModelInfo:
-        parameters = (_THINKING_PARAMETER,) if self._settings.thinking_level else None
-        try:
-            route, model = names.named(name, self.offer)
-        except ProxyError:  # It is an alias whose provider is gone.
-            return ModelInfo(name, self.offer.routes[""].provider.name, parameters)
-        family = family_of(model.name)
-        window = _window(self.connections[route.name], model.name, family)
-        if not family.pattern:  # Nothing else is known of a model that fits no family.
-            return ModelInfo(name, route.provider.name, parameters, window, uses_tools=True)
-        describer = self._settings.vision_model or (names.FLASH if route.provider is DEEPSEEK else "")
-        takes_images = names.can_see(model.name, family, route) or names.names_a_model(describer or None)
-        max_output = min(family.max_output, window or family.max_output)
-        return ModelInfo(name, route.provider.name, parameters, window, max_output, True, True, takes_images)
-
 
 def _connections(routes: Routes, timeout: float, earlier: ChatBackend | None) -> dict[str, Connection]:
     """A connection is kept, with all that it knows, as long as it leads to the same account."""
@@ -223,13 +168,6 @@ def _connections(routes: Routes, timeout: float, earlier: ChatBackend | None) ->
     for connection in kept.values():
         connection.pool.close()
     return connections
-
-
-def _window(connection: Connection, model: str, family: Family) -> int:
-    """A server of one's own has whatever context it was started with."""
-    route = connection.route
-    usual = 0 if route.is_own_server and route.provider.is_own else family.window
-    return connection.lesson(model).window or connection.models.get(model) or usual
 
 
 def _with_marks(plan: Plan) -> Plan:
@@ -259,7 +197,7 @@ def _possible_thinking(wanted: Thinking, request: ChatRequest, family: Family, l
 def _possible_parameters(parameters: JsonObject, family: Family) -> JsonObject:
     stop = parameters.get("stop")
     if family.max_stops and isinstance(stop, list) and len(stop) > family.max_stops:
-        raise BadRequest("stop", f"may hold at most {family.max_stops} string(s) for this model.")
+        raise BadRequest("stop", f"may hold at most {counted(family.max_stops, 'string')} for this model.")
     kept = {name: value for name, value in parameters.items() if name not in family.fixed}
     return kept | {name: min(max(kept[name], low), high) for name, (low, high) in family.ranges.items() if name in kept}
 

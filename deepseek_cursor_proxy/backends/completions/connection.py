@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...chat import Caller, Deltas, Note
 from ...errors import ProxyError, UpstreamError
+from ...models.families import Family
 from ...models.plan import Lesson, Plan
 from ...models.providers import DEEPSEEK
 from ...models.routes import Route
@@ -103,6 +104,20 @@ class Connection:
         if plan.is_fallback and plan.spare:
             tell(f"{plan.label} answers in place of {plan.spare.label}, which has failed.")
 
+    def follow_up(self, attempt: Attempt) -> None:
+        """A request's last attempt here is over. Ask in the background for whatever it has put out of date."""
+        caller, is_empty = attempt.plan.request.caller, bool(attempt.failure and attempt.failure.cause == "money")
+        if is_empty or attempt.reply.has_started:
+            is_contradicted = self.balance is not None and self.balance.is_usable == is_empty
+            self.ask_for_balance(caller, is_urgent=is_contradicted or bool(self.balance_refusal))
+        if self.route.provider.is_own:  # Its list may say how large its context is.
+            self.ask_for_models(caller)
+
+    def window(self, model: str, family: Family) -> int:
+        """In tokens, or 0. A server of one's own has whatever context it was started with."""
+        usual = 0 if self.route.is_own_server and self.route.provider.is_own else family.window
+        return self.lesson(model).window or self.models.get(model) or usual
+
     def listed(self, caller: Caller) -> Collection[str]:
         """The names that it lists. This waits for them only while it has listed none."""
         if self.route.refusal_for(caller):
@@ -112,10 +127,10 @@ class Connection:
         self.ask_for_models(caller)
         return self.models
 
-    def ask_for_models(self, caller: Caller = Caller()) -> None:  # noqa: B008
+    def ask_for_models(self, caller: Caller = Caller()) -> None:
         self._in_background("models", MODELS_PAUSE, self._read_models, caller)
 
-    def ask_for_balance(self, caller: Caller = Caller(), is_urgent: bool = False) -> None:  # noqa: B008
+    def ask_for_balance(self, caller: Caller = Caller(), is_urgent: bool = False) -> None:
         """It is urgent when a chat has shown that the last reading is out of date."""
         if self.route.provider is DEEPSEEK:  # A gateway's balance may be in other units, or someone else's.
             self._in_background("balance", 0 if is_urgent else BALANCE_PAUSE, self._read_balance, caller)

@@ -34,10 +34,6 @@ _PATTERN_TOKENS = (
 )
 
 
-class _Unusable(Exception):
-    """A keyword's value cannot be mended."""
-
-
 def valid_parameters(schema: object) -> JsonObject:
     """The schema of a function's arguments, whose root DeepSeek wants to be `"type": "object"`."""
     if isinstance(schema, str):
@@ -64,7 +60,7 @@ def _mend(schema: JsonObject, root: JsonObject) -> JsonObject:
         elif value is not None:
             try:
                 mended[keyword] = check(value, root)
-            except _Unusable:
+            except ValueError:
                 unusable.append((keyword, value))
     for keyword, value in unusable:
         _describe(mended, keyword, value)
@@ -111,14 +107,14 @@ def _subschema(value: Any, root: JsonObject) -> JsonObject | bool:
 
 def _subschema_list(value: Any, root: JsonObject) -> list[JsonObject | bool]:
     if not value:
-        raise _Unusable
+        raise ValueError
     return [_subschema(inner, root) for inner in _as_list(value, root)]
 
 
 def _map_of(check: Callable[[Any, JsonObject], Any]) -> Callable[[Any, JsonObject], JsonObject]:
     def check_each(value: Any, root: JsonObject) -> JsonObject:
         if value != [] and not isinstance(value, dict):  # PHP and Lua write an empty object as [].
-            raise _Unusable
+            raise ValueError
         return {name: check(inner, root) for name, inner in dict(value).items()}
 
     return check_each
@@ -146,7 +142,7 @@ def _names(value: Any, root: JsonObject) -> list[str]:
 def _type(value: Any, root: JsonObject) -> str | list[str]:
     names = [_TYPES.get("null" if name is None else as_text(name).lower(), "") for name in _as_list(value, root)]
     if not names or not all(names):
-        raise _Unusable
+        raise ValueError
     return list(dict.fromkeys(names)) if isinstance(value, list) else names[0]
 
 
@@ -158,12 +154,9 @@ def _literal(is_valid: Callable[[Any], bool]) -> Callable[[Any, JsonObject], Any
     """A number or a boolean, which may have been written in quotes."""
 
     def check(value: Any, root: JsonObject) -> Any:
-        try:
-            value = parse(value) if isinstance(value, str) else value
-        except ValueError:
-            raise _Unusable from None
+        value = parse(value) if isinstance(value, str) else value
         if not is_valid(value):
-            raise _Unusable
+            raise ValueError
         return value
 
     return check
@@ -176,20 +169,20 @@ def _is_number(value: Any) -> bool:
 def _pattern(value: Any, root: JsonObject) -> str:
     """Accept only syntax that every engine shares: DeepSeek's is not Python's."""
     if not isinstance(value, str) or not re.fullmatch(f"(?:{'|'.join(_PATTERN_TOKENS)})*", value):
-        raise _Unusable
+        raise ValueError
     try:
         re.compile(re.sub(r"\\[pP]\{[LNPSZMC][a-z]?\}", r"\\w", re.sub(r"\(\?<(?=\w)", "(?P<", value)))
     except (re.error, OverflowError, RecursionError):
-        raise _Unusable from None
+        raise ValueError from None
     return value
 
 
 def _reference(value: Any, root: JsonObject) -> str:
     """DeepSeek fetches nothing, so only a pointer to a part of this schema can stand."""
     if not isinstance(value, str) or not re.fullmatch(r"#(?:/[^/]+)*", value):
-        raise _Unusable
+        raise ValueError
     if not isinstance(_target(value, root), dict | bool):
-        raise _Unusable
+        raise ValueError
     # DeepSeek reads it as a URI, so a name in Chinese or with a space must be escaped.
     return "#" + quote(unquote(value[1:]), safe="/$:@()", errors="replace")
 
@@ -206,6 +199,7 @@ def _target(reference: str, root: JsonObject) -> object:
     return target
 
 
+# Each check returns the keyword's value as it is valid, or raises ValueError if it cannot be mended.
 _KEYWORDS: dict[str, Callable[[Any, JsonObject], Any]] = {
     keyword: check
     for check, keywords in (

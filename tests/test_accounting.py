@@ -444,7 +444,7 @@ class StatusData(AccountsTest):
             ({"access_token": (KEY,), "provider": "vllm"}, "one from the access_token setting"),
             ({"api_key": HELD_KEY}, "the token that"),
             ({"provider": "vllm"}, "the token that"),
-            ({"added": {"kimi": ProviderSettings(self.deepseek.url, None, HELD_KEY)}}, "need this instead: the token"),
+            ({"added": {"kimi": ProviderSettings(self.deepseek.url, None, HELD_KEY)}}, "shows (for Kimi), or your"),
         ):
             self.start(**{"provider": "deepseek"} | settings)
             self.assertIn(words, self.state()["api_key"])

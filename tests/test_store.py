@@ -15,6 +15,7 @@ from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.reasoning.stored import ReplyStore
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 from deepseek_cursor_proxy.store import MIGRATIONS, Database, StoreUnavailable
+from deepseek_cursor_proxy.usage.ledger import Ledger
 
 from .support import makers
 from .support.client import KEY, assistant, result, system, user
@@ -234,6 +235,20 @@ class Format4(StoreTest):
 
     def migrate(self):
         Database(self.store, 1).close()
+
+    def test_its_replies_and_its_totals_are_read(self):
+        """This fails after any change to the fingerprints, the memos or the tables, which would need a new format."""
+        self.load("store-format-4.sql")
+        with closing(Database(self.store, 1, read_only=True)) as opened:
+            ledger = Ledger(opened, lambda: time.mktime((2026, 12, 15, 12, 0, 0, 0, 0, -1)))
+            chats = [(chat["kind"], chat["title"], chat["providers"]) for chat in ledger.by_chat()]
+            self.assertEqual(ledger.traffic("ngrok")["requests"], 3)
+        self.assertEqual(
+            chats, [("chat", "Fix the cart.", ["DeepSeek", "Kimi"]), ("subagent", "Find its tests.", ["DeepSeek"])]
+        )
+        self.start(api_key="sk-later-key", provider="deepseek")
+        for case in json.loads((SAMPLES / "store-format-4.json").read_text(encoding="utf-8")):
+            self.assertEqual(self.restored(*case["messages"]), case["reasoning"], case["what"])
 
     def test_the_migration_keeps_every_row_of_each_earlier_format(self):
         for sample in ("store-format-1.sql", "store-format-2.sql", "store-format-3.sql"):

@@ -19,7 +19,6 @@ from ..system.jsontext import utf8
 log = logging.getLogger(__name__)
 
 # Each is kept in a file beside the store. The claim's file keeps the name under which users already have it.
-HIDDEN_TOKEN = "the token that `deepseek-cursor-proxy status` shows"
 _CLAIM, _TOKEN, _PAGE_SECRET = "owner", "token", "page"
 _LOOPBACK_NAME = r"(?:localhost|127(?:\.[0-9]{1,3}){3}|\[::1\])(?::[0-9]+)?"
 _FORWARDING_HEADER = re.compile(
@@ -88,6 +87,7 @@ class Gate:
         self._holds_main_key = bool(settings.held_key)
         self._main_key = [_digest(settings.held_key)] if settings.held_key else []
         self._added_keys = [_digest(key) for one in added if (key := one.held_key) and one.host != main.host]
+        self._added_titles = ", ".join(route.title for route in added)
         self._allowed = [_digest(token) for token in settings.access_token]
         self._is_own_server = main.is_own_server
         self._trusts_local_programs = settings.backend == "cursor"  # cursorpipe's clients send no key.
@@ -126,8 +126,8 @@ class Gate:
         if self._holds_main_key or self._is_own_server:
             return token
         return (
-            f"your {provider} API key. The added providers need this instead: {token}"
-            f" (to keep {provider} and your open chats with it, first run {config_command('api_key')})"
+            f"{token} (for {self._added_titles}), or your {provider} API key (for {provider})."
+            f" To have the token serve {provider} and your open chats too, run {config_command('api_key')}"
         )
 
     def admit(self, caller: Caller, is_model_list: bool = False, is_web_page: bool = False) -> Caller:

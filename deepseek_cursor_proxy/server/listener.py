@@ -46,7 +46,6 @@ class Server(ThreadingHTTPServer):
         self.run_id = secrets.token_hex(8)  # Lets a command see that an address leads to this very process.
         self.stop_secret = secrets.token_hex(16)  # `stop` reads it from a file that only this user can read.
         self.is_asked_to_stop = self.is_stopping = False
-        self.settings_problem = ""  # Why the config file, as it is now, does not apply.
         self.clients: dict[socket.socket, ClientConnection] = {}
         self._refused: list[tuple[socket.socket, float]] = []
         self._has_stopped = threading.Event()

@@ -68,7 +68,7 @@ class PageTest(ConformanceTest):
 
     def assertPlainWords(self):
         self.page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
-        odd = r"`|\(s\)|lost: |no price for|– cache|See below|Previous conversation|undefined|null|NaN|\[object"
+        odd = r"`|\(s\)|lost: |no price for|\u2013 cache|See below|Previous conversation|undefined|null|NaN|\[object"
         self.assertNotRegex(self.page.inner_text("body"), odd)
 
     def write_config(self, text):
@@ -401,9 +401,11 @@ class TwoWeeks(PageTest):
             "for 1 lost cache: the effort changed",
         ):
             self.sees(".chat[open]", words)
-        for scheme in ("dark", "light"):
+        for scheme in ("dark", "light"):  # The second is the README's picture.
             page.emulate_media(color_scheme=scheme)
+            page.locator(".chat[open] summary").blur()
             self.shoot(scheme)
+        page.locator(".chat[open] summary").focus()
         self.sql("UPDATE titles SET title = title || ' <b>now</b>'")
         self.sees("#chats", "old posts <b>now</b>")
         self.sql("UPDATE chats SET cost_usd = cost_usd + 1 WHERE model = 'deepseek-v4-pro' AND day = ?", days_ago(0))
@@ -463,7 +465,7 @@ class SeveralModels(PageTest):
         expect(page.locator("#providers")).to_be_hidden()  # With one model, the total says it all.
         self.step(history, 1.21, "kimi/kimi-k3")
         self.step(self.asked("Quick"), 0.25, "deepseek-flash")
-        today = ["Kimi $1.21 kimi/kimi-k3", "DeepSeek $0.75 deepseek-v4-pro $0.50, deepseek-flash $0.25"]
+        today = ["Kimi $1.21 kimi-k3", "DeepSeek $0.75 deepseek-v4-pro $0.50, deepseek-flash $0.25"]
         expect(page.locator("#providers li")).to_have_text(today)
         page.get_by_text("On both").click()
         for words in ("Kimi\n$1.21 kimi/kimi-k3", "DeepSeek\n$0.50 deepseek-v4-pro"):
@@ -488,7 +490,7 @@ class SeveralModels(PageTest):
         self.running.chat(summarise, user("<summarization_request>Go.</summarization_request>"), tools=...)
         self.step([user("[Previous conversation summary]: So far."), *self.asked("Now the tax")], 0.1, tokens=50_000)
         page = self.open(self.running, unfolded=())
-        rows = [r"Move the checkout.*87% full.*0\.90", r"Sub-agentFind the cart's tests.*0\.30", r"Summary.*0\.20"]
+        rows = [r"Move the checkout.*87% full.*0\.90", r"Sub-agent Find the cart's tests.*0\.30", r"Summary.*0\.20"]
         expect(page.locator(".chat summary")).to_have_text(
             [*map(re.compile, rows), re.compile(r"Now the tax.*\d% full")]
         )

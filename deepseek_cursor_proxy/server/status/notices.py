@@ -128,7 +128,7 @@ def _of_the_allowance(state: JsonObject) -> Iterator[Notice]:
 
 def _ways_out() -> str:
     return (
-        f"For a tunnel with no monthly limit, run {config_command('tunnel', 'tailscale')} and {command('restart')}."
+        f"For a tunnel with no known limit, run {config_command('tunnel', 'tailscale')} and {command('restart')}."
         " Or use cloudflared, run the proxy on a server of your own, or pay ngrok."
     )
 
@@ -156,7 +156,7 @@ def _of_failures(state: JsonObject, service: Service) -> Iterator[Notice]:
             yield Notice("bad" if provider else "warn", title, failure.message, "failure")
     for fallback in state["fallbacks"]:
         provider = fallback["provider"]
-        advice = f"After a few minutes, your next message tries {provider} again. {reasons[provider]}".strip()
+        advice = f"{reasons[provider]} After a few minutes, your next message tries {provider} again.".strip()
         yield Notice("warn", f"{fallback['model']} answers in place of {provider}", advice, "failure")
 
 

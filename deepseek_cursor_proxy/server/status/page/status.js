@@ -249,10 +249,10 @@ function chatRow(chat, state) {
   const full = chat.context_window && chat.context_tokens / chat.context_window;
   const mayGoOn = !kind && Date.now() / 1000 - chat.last_at < RECENT_SECONDS;
   fill(row.firstChild,
-    element("span", "name", kind ? element("span", "quiet kind", sentence(kind)) : "",
+    element("span", "name", kind ? element("span", "quiet kind", sentence(kind)) : "", " ",
       element("bdi", "", chat.title ?? (kind ? chat.chat : `Chat ${chat.chat}`)), " ", element("bdi", "quiet", chat.folder ?? "")),
     element("span", "warn lost", lostWords(chat, state)),
-    element("span", `${full >= NEARLY_FULL ? "warn" : "quiet"} full`, full && mayGoOn ? `${percent(full)} full` : ""),
+    element("span", `${full >= NEARLY_FULL ? "warn" : "quiet"} full`, full && mayGoOn ? `${percent(Math.max(full, 0.01))} full` : ""),
     element("span", "quiet when", when(chat.last_at, "short")),
     element("b", "cost", costOf(chat)));
   const facts = [
@@ -286,7 +286,9 @@ function showProviders(usage) {
   const hasSeveral = new Set(rows.map((row) => `${row.provider} ${row.model}`)).size > 1;
   fill("providers", ...costliestBy("provider", hasSeveral ? rows : []).map(([provider, own]) => {
     const models = costliestBy("model", own);
-    const parts = models.map(([model, days]) => (models.length > 1 ? `${model} ${costOf(totalOf(days))}` : model));
+    const prefix = `${provider.toLowerCase()}/`;
+    const parts = models.map(([model, days]) =>
+      (model.startsWith(prefix) ? model.slice(prefix.length) : model) + (models.length > 1 ? ` ${costOf(totalOf(days))}` : ""));
     return element("li", "", element("b", "", `${provider || "Other"} ${costOf(totalOf(own))}`), " ", element("span", "quiet", parts.join(", ")));
   }));
 }
@@ -351,7 +353,7 @@ function showRecent({ recent, running, usage }) {
     : `None since the proxy started.${usage?.length ? "" : " If you have sent one, check the Base URL in your client."}`;
   fill("recent", recent.length ? table("Recent requests", columns, recent.map(finishedRow)) : element("p", "quiet", none));
   const failed = recent.filter(hasFailed).length;
-  fill("recent-count", `${recent.length ? `The last ${count(recent.length)}` : "None since the start"}${failed ? `, ${count(failed)} failed` : ""}`);
+  fill("recent-count", `${recent.length ? `${count(recent.length)} listed` : "None since the start"}${failed ? `, ${count(failed)} failed` : ""}`);
   byId("activity").hidden = false;
 }
 
@@ -365,7 +367,7 @@ let timer = 0;
 
 function show() {
   const since = latest ? ` What you see is from ${when(answeredAt)}.` : "";
-  const silence = isSilent && `It has stopped or is suspended. Start it again, and this page will go on by itself.${since}`;
+  const silence = isSilent && `It has stopped or is suspended. Start it again${latest ? ` with ${latest.commands.start}` : ""}, and this page will go on by itself.${since}`;
   const refusal = howToGetIn && { tone: "warn", title: "This page needs its link", advice: howToGetIn };
   showState(latest, silence ? { tone: "bad", title: "The proxy does not answer", advice: silence } : refusal);
   if (!latest) return;

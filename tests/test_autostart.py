@@ -38,11 +38,6 @@ class AutostartTest(CommandTest):
             self.addCleanup(patch.stop)
         self.addCleanup(self.do, "stop")
 
-    def succeed(self, *arguments, **variables):
-        status, output = self.do(*arguments, **variables)
-        self.assertEqual(status, 0, output)
-        return output
-
     def write_only(self, *flags, **variables):
         """`autostart on`, as if the user had logged out since."""
         with mock.patch.object(autostart.Autostart, "start"):

@@ -8,6 +8,7 @@ import sys
 import threading
 import unittest
 from contextlib import suppress
+from unittest import mock
 
 from .support import makers
 from .support.client import CURSOR, KEY, OUTSIDE, Client, result, user
@@ -365,6 +366,18 @@ class Setup(CommandTest):
             terminal.expect(f"(?s):{port}/v1.*Waiting")
             self.do("stop")
 
+    def test_the_chosen_tunnel_replaces_the_running_proxys_flag_and_this_terminals_variable(self):
+        self.install("cloudflared")
+        for flags, variables in ((["--tunnel", "cloudflared"], {}), ([], {"PROXY_TUNNEL": "cloudflared"})):
+            self.write_config("")
+            self.launch(*flags, PROXY_NGROK="", **variables).wait_for("Base URL: +http")
+            terminal = self.up_to_the_tunnel(**variables)
+            terminal.answer(r"Which one\? \[cloudflared", "none")
+            self.last_questions(terminal)
+            terminal.expect(r"Base URL: +http://127")
+            self.assertEqual("Remove PROXY_TUNNEL" in terminal.screen, bool(variables))
+            self.do("stop")
+
     def test_it_says_when_a_variable_would_win_over_the_typed_key(self):
         terminal = self.setup(PROXY_API_KEY="sk-stale")
         terminal.answer("API key", KEY)
@@ -372,6 +385,9 @@ class Setup(CommandTest):
 
 
 class WithoutATerminal(CommandTest):
+    def test_it_is_not_for_the_cursor_backend(self):
+        self.assertIn("docs/cursor-backend.md", self.do("setup", "--backend", "cursor", stdin=mock.Mock())[1])
+
     def test_it_asks_nothing_and_names_the_commands(self):
         status, output = self.do("setup")
         self.assertEqual((status, output.count("config set"), self.config.exists()), (1, 2, False))

@@ -9,6 +9,7 @@ from deepseek_cursor_proxy.cli import logs, running
 from deepseek_cursor_proxy.system.terminal import LogFile
 
 from .support import loopback
+from .support.bridge import CURSOR_KEY
 from .support.client import KEY, OUTSIDE, result, user
 from .support.commands import CommandTest, Screen
 from .support.deepseek import Say, call
@@ -21,13 +22,7 @@ ELSEWHERE = {"PROXY_BASE_URL": "", "PROXY_PORT": "", "PROXY_NGROK": ""}  # Anoth
 class BackgroundTest(CommandTest):
     def setUp(self):
         super().setUp()
-        self.addCleanup(self.do, "stop")
         self.log_file = self.config.with_name("proxy.log")
-
-    def succeed(self, *arguments, **options):
-        status, output = self.do(*arguments, **options)
-        self.assertEqual(status, 0, output)
-        return output
 
     def run_id(self):
         return self.found().get("/healthz").json["run_id"]
@@ -64,6 +59,11 @@ class Start(BackgroundTest):
         self.assertEqual(status, 1)
         self.assertIn(f"could not start. Port {self.deepseek.port} is already in use", output)
         self.succeed("start")
+
+    def test_the_file_of_a_killed_proxy_is_not_taken_for_the_new_one(self):
+        port = free_port()
+        self.running("--port", str(port)).kill()
+        self.assertIn(f":{port}/v1", self.succeed("start", "--port", port))
 
     def test_a_proxy_that_never_answers_is_given_up_and_ended(self):
         with (
@@ -182,6 +182,16 @@ class DotEnv(BackgroundTest):
                 os.chdir(self.home / "cloned")
                 self.assertEqual(launch.renewed({}).settings(os.environ).access_token, expected)
 
+    def test_the_cursor_backend_starts_and_restarts_with_its_key_from_there(self):
+        launcher = install_script(self.home / "bin", "bridge", "tests.support.bridge", self.home, "new")
+        (self.home / ".env").write_text(f"CURSOR_API_KEY={CURSOR_KEY}")
+        self.succeed("start", "--backend", "cursor", CURSOR_SDK_BRIDGE_BIN=str(launcher))
+        self.succeed("restart")
+        self.assertEqual(self.found().get("/v1/models").status, 200)
+        (self.home / ".env").unlink()
+        self.assertIn("secret from .env, line 1, so a new one would lack its cursor_api_key", self.do("restart")[1])
+        self.succeed("stop")
+
 
 class Logs(BackgroundTest):
     def test_it_shows_the_log_of_the_running_proxy_wherever_that_is_also_after_a_restart(self):
@@ -189,7 +199,7 @@ class Logs(BackgroundTest):
         self.succeed("restart")
         self.found().chat()
         eventually(lambda: "cost=" in self.succeed("logs"))
-        self.assertRegex(self.succeed("logs"), r"(?s)\AThe log is \S+my.log\n.*listening.*listening.*cost=")
+        self.assertRegex(self.succeed("logs"), r"(?s)\AThe log is [^\n]+my.log\n.*listening.*listening.*cost=")
 
     def test_after_a_stop_it_shows_the_last_lines_without_a_token_that_an_earlier_release_wrote(self):
         LogFile(self.log_file).write("".join(f"{number}\n" for number in range(500)) + f"dcp-{'a1' * 20}\x1b[2J\n")

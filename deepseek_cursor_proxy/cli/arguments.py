@@ -121,7 +121,7 @@ def spelled(flags: Mapping[str, str]) -> list[str]:
     arguments = []
     for name, text in flags.items():
         if _is_switch(name):
-            is_on = sources.checked_declaration(name, "").parse(text)
+            is_on = slips.checked_declaration(name, "").parse(text)
             arguments.append(sources.flag_of(name if is_on else f"no_{name}"))
         else:
             arguments.append(f"{sources.flag_of(name)}={text}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import NAME, SettingsError, command, config_command, program
-from ..settings import sources
+from ..settings import slips, sources
 from ..settings.routes import offer_of
 from ..settings.schema import Settings, declaration_of
 from ..system.invocation import PROGRAM_VARIABLE
@@ -65,9 +65,8 @@ class Launch(NamedTuple):
         kept = {name: text for name, text in self.flags.items() if name not in replaced}
         return self._replace(flags={**kept, **flags})
 
-    def without(self, key: str, settings: Settings) -> "Launch":
-        """Without the flag or variable that gave this setting, so that the config file decides it."""
-        where = settings.origins[key].where if key in settings.origins else ""
+    def without(self, where: str) -> "Launch":
+        """Without this flag or variable, so that the config file decides its setting."""
         return self._replace(
             flags={name: text for name, text in self.flags.items() if sources.flag_of(name) != where},
             variables={name: text for name, text in self.variables.items() if name != where},
@@ -99,7 +98,7 @@ class Launch(NamedTuple):
         for key, entry in settings.origins.items():
             if entry.source in ("file", "default"):
                 continue
-            if sources.checked_declaration(key, entry.where).is_secret:
+            if slips.checked_declaration(key, entry.where).is_secret:
                 withheld[key] = entry.where
                 flags.pop(key, None)
             elif entry.source == "variable":

@@ -5,7 +5,7 @@ Each proxy keeps a small private file while it runs. A file counts only if its a
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from os import environ
 from pathlib import Path
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from ..errors import NAME, CheckFailed, SettingsError, UpstreamError, command, counted
 from ..server.listener import Server
 from ..settings import sources
-from ..settings.formats import Entry
 from ..settings.schema import DECLARATIONS, Settings, declaration_of
 from ..system.cancellation import wait_until
 from ..system.connections import ask_locally, fetch
@@ -43,11 +42,6 @@ class Running(NamedTuple):
     is_automatic: bool  # Autostart's script runs it.
 
     @property
-    def overrides(self) -> list[Entry]:
-        """The secret settings that came with its start. They have no text, because nothing saves them."""
-        return [Entry(key, "", where) for key, where in self.launch.withheld.items() if declaration_of(key)]
-
-    @property
     def _headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.stop_secret}"}
 
@@ -69,9 +63,10 @@ class Running(NamedTuple):
             return
         if count := len(self.state().get("running", ())):
             say(f"Waiting for {counted(count, 'running answer')}.")
+        stamp = _stamp(self.file)
         with suppress(UpstreamError):
             fetch(f"http://{self.address}/stop", self._headers, {}, timeout=10)
-        if not wait_until(lambda: _run_id_in(self.file) != self.run_id, _STOP_SECONDS):
+        if not wait_until(lambda: not stamp or _stamp(self.file) != stamp, _STOP_SECONDS):
             raise CheckFailed(f"The proxy on {self.address} has not stopped yet. {command('logs')} may say why.")
 
 
@@ -96,11 +91,12 @@ def findable(server: Server, launch: Launch) -> Iterator[None]:
         file = beside(settings.reasoning_content_path, "running")
         with suppress(OSError):
             replace_private(file, json.dumps(facts).encode())
+    stamp = _stamp(file)
     try:
         yield
     finally:
         # The next proxy may have taken the port, and so the file's name, while this one finished its answers.
-        if _run_id_in(file) == server.run_id:
+        if _stamp(file) == stamp:
             with suppress(OSError):
                 file.unlink()
 
@@ -113,10 +109,10 @@ def note_failure(error: Exception) -> None:
 
 def started_by(start: Callable[[], object]) -> Running:
     """The proxy that this function starts, once it answers."""
-    known = [run.run_id for run in _in_own_folder()]
+    known = {file: _stamp(file) for file in _own_files()}
 
     def newcomers() -> list[Running]:
-        return [run for run in _in_own_folder() if run.run_id not in known and run.is_alive()]
+        return _alive(file for file in _own_files() if _stamp(file) != known.get(file))
 
     failure = _failure_file()
     failure.unlink(missing_ok=True)
@@ -131,12 +127,12 @@ def started_by(start: Callable[[], object]) -> Running:
 
 def find(flags: Mapping[str, str]) -> Running | None:
     """The proxy that the flags name, or else the only one, or else the one on the port in the settings."""
-    found, usual_address = _in_own_folder(), ""
+    files, usual_address = _own_files(), ""
     with suppress(SettingsError):  # A slip in the config file must not hide a proxy that runs.
         settings = settings_of(flags, None, is_quiet=True)
         usual_address = local_address(settings.host, settings.port)
-        found += filter(None, [_read(beside(settings.reasoning_content_path, "running"))])
-    fitting = [run for run in found if _fits(run, flags) and run.is_alive()]
+        files.append(beside(settings.reasoning_content_path, "running"))
+    fitting = [run for run in _alive(files) if _fits(run, flags)]
     if len(fitting) < 2:
         return fitting[0] if fitting else None
     for run in fitting:
@@ -172,17 +168,23 @@ def _failure_file() -> Path:
     return own_folder() / "last-failure.txt"
 
 
-def _in_own_folder() -> list[Running]:
-    """A proxy that was killed has left its file behind, so these may not be alive."""
-    try:
-        return list(filter(None, map(_read, sorted(own_folder().glob("running/*.json")))))
-    except (OSError, RuntimeError):
-        return []
+def _own_files() -> list[Path]:
+    with suppress(OSError, RuntimeError):
+        return sorted(own_folder().glob("running/*.json"))
+    return []
 
 
-def _run_id_in(file: Path) -> str:
-    run = _read(file)
-    return run.run_id if run else ""
+def _alive(files: Iterable[Path]) -> list[Running]:
+    """A proxy that was killed has left its file behind."""
+    return [run for run in map(_read, files) if run and run.is_alive()]
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    """It changes when the file is replaced or removed. On Windows, reading the file would prevent both."""
+    with suppress(OSError):
+        status = file.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
 
 
 def _read(file: Path) -> Running | None:

@@ -81,7 +81,10 @@ class _Setup:
         tunnel = questions.ask_for_tunnel(before.tunnel)
         if tunnel != before.tunnel:
             draft.set("tunnel", tunnel)
-            self._launch = self._launch.without("tunnel", before)
+            where = before.origins["tunnel"].where if "tunnel" in before.origins else ""
+            self._launch = self._launch.without(where)
+            if os.environ.pop(where, ""):
+                say(f"   Remove {where} from this terminal, or it will win over your answer at a later start.")
         authtoken = questions.ask_for_authtoken() if tunnel == "ngrok" and not ngrok.has_authtoken() else ""
         say("", "3. Running it.")
         question = "Name chats on the cost page by their first words? That stores those words."

@@ -69,7 +69,9 @@ def in_background(launch: Launch, old: Running | None) -> Running:
     """Start a proxy that outlives this terminal, in place of the old one. It inherits our secret variables."""
     if old:
         old.stop()
-    code = f"import sys; sys.path[0] = {str(IMPORT_ROOT)!r}; import deepseek_cursor_proxy.__main__"
+    # The empty entry of sys.path is the current folder, from which nothing may be imported.
+    path = f"[{str(IMPORT_ROOT)!r}, *filter(None, sys.path)]"
+    code = f"import sys; sys.path[:] = {path}; import deepseek_cursor_proxy.__main__"
     folder = Path(launch.folder) if launch.folder else own_folder()
     with ExitStack() as undo:
 

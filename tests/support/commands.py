@@ -4,13 +4,13 @@ import io
 import json
 import logging
 import os
-import warnings
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from unittest import mock
 
 from deepseek_cursor_proxy import cli
 from deepseek_cursor_proxy.cli import running
 from deepseek_cursor_proxy.cli.launch import Launch
+from deepseek_cursor_proxy.system import processes
 
 from .client import Client
 from .harness import ProxyTest
@@ -22,6 +22,25 @@ class Screen(io.StringIO):
 
 
 class CommandTest(ProxyTest):
+    def setUp(self):
+        """No proxy that a command starts outlives the test. On Windows it would keep the home from being removed."""
+        super().setUp()
+        start_detached, started = processes.start_detached, []
+
+        def start_and_note(*arguments):
+            started.append(start_detached(*arguments))
+            return started[-1]
+
+        def end_all():
+            for process in started:
+                process.terminate()
+                process.wait()
+
+        patch = mock.patch.object(processes, "start_detached", start_and_note)
+        patch.start()
+        self.addCleanup(patch.stop)
+        self.addCleanup(end_all)
+
     def do(self, *arguments, stdin=None, stdout=None, stderr=None, **variables):
         """The exit status of a command, and what it printed. Its proxy has a free port and no tunnel."""
         output = stdout or io.StringIO()
@@ -33,12 +52,15 @@ class CommandTest(ProxyTest):
             stack.callback(ours.setLevel, ours.level)
             stack.enter_context(redirect_stdout(output))
             stack.enter_context(redirect_stderr(stderr or output))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "subprocess .* is still running")  # `start` leaves it running on purpose.
             stack.callback(os.chdir, os.getcwd())
             os.chdir(self.home)
             status = cli.main([str(argument) for argument in arguments])
         return status, output.getvalue()
+
+    def succeed(self, *arguments, **options):
+        status, output = self.do(*arguments, **options)
+        self.assertEqual(status, 0, output)
+        return output
 
     def at_home(self, **variables):
         environment = self.environment(**{"PROXY_PORT": "0", "PROXY_NGROK": "false", **variables})

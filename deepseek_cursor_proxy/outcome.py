@@ -19,9 +19,9 @@ _ODD_FINISHES = {
 class Attempt:
     """One time that a model was asked. Its backend fills it in as it runs, so one that is cut short still counts."""
 
-    def __init__(self, asked: Plan, plan: Plan, body: JsonObject) -> None:
-        self.asked = asked  # A repair starts from this.
-        self.plan = plan  # The same as it was sent, after the repairs that come before each attempt.
+    def __init__(self, base_plan: Plan, plan: Plan, body: JsonObject) -> None:
+        self.base_plan = base_plan  # A Retry starts from this.
+        self.plan = plan  # As it was sent, after the BEFORE repairs.
         self.body = body  # Only the latest attempt keeps it, because it holds the whole chat.
         self.reply = Reply(plan.memo)
         self.error: ProxyError | None = None
@@ -76,12 +76,12 @@ class Outcome:
             self._told.add(sentence)
             self.notices.append(sentence)
 
-    def begin(self, asked: Plan, plan: Plan, body: JsonObject) -> Attempt:
+    def begin(self, base_plan: Plan, plan: Plan, body: JsonObject) -> Attempt:
         if any(earlier.reply.has_started for earlier in self.attempts):
             plan = plan._replace(memo=plan.memo._replace(follows_other_reasoning=True))
         if self.attempts:
             self.attempts[-1].body = {}
-        self.attempts.append(Attempt(asked, plan, body))
+        self.attempts.append(Attempt(base_plan, plan, body))
         return self.attempts[-1]
 
     @property

@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     cut: int | None = None  # Up to this message the restored reasoning is left out. None keeps the chat's last cut.
     thinks_by_default: bool = False  # It thinks because of the settings, and not because the client asked.
     is_fallback: bool = False  # Its model is the `fallback_model` of the one that the user chose.
-    spare: "Plan | None" = None  # The other of those two, for the same request.
+    other: "Plan | None" = None  # The other of those two, for the same request.
 
     @property
     def may_be_empty(self) -> bool:

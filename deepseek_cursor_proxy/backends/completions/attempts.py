@@ -1,4 +1,4 @@
-"""The one loop that makes every attempt at a request, and the budget that says whether another is allowed.
+"""The one loop that makes every attempt at a request, and the policy that says whether another is allowed.
 
 The repairs are the three tables in repairs/__init__.py. `Attempt.is_billed` says which attempts cost money.
 """
@@ -19,9 +19,8 @@ from .body import body_of
 from .connection import Connection
 from .refusals import check_room
 from .repairs import AFTER, ALWAYS, BEFORE, DURING, Before
-from .repairs.retry import Retry
+from .repairs.retry import MAX_BILLED, Retry
 
-MAX_BILLED = 3
 MAX_MENDED = 5  # One request can meet a retired name, two limits and a full context.
 NEARLY_FULL = 0.85  # This share of a model's window leaves a few steps in which to summarise.
 
@@ -41,7 +40,7 @@ class Sending(NamedTuple):
 
 
 def answer(plan: Plan, sending: Sending, for_images: Sequence[Before] = ()) -> Deltas:
-    outcome, budget = sending.outcome, Budget(sending)
+    outcome, policy = sending.outcome, RetryPolicy(sending)
     while True:
         # 1. Prepare the request, and send it.
         prepared = plan
@@ -52,9 +51,9 @@ def answer(plan: Plan, sending: Sending, for_images: Sequence[Before] = ()) -> D
         if attempt.reply.has_answer and not attempt.error:
             return
 
-        # 2. It has failed, or has given no answer. Take the first repair that fits and that the budget allows.
+        # 2. It has failed, or has given no answer. Take the first repair that fits and that the policy grants.
         proposals = filter(None, (repair(attempt, outcome) for repair in _in_use(AFTER, sending)))
-        retry = next(filter(None, map(budget.granted, proposals)), None)
+        retry = next(filter(None, map(policy.granted, proposals)), None)
         if not retry:
             yield _ending(attempt)
             return
@@ -68,11 +67,12 @@ def answer(plan: Plan, sending: Sending, for_images: Sequence[Before] = ()) -> D
         plan = retry.plan
 
 
-class Budget:
-    """Every rule about whether the latest attempt may be followed by another."""
+class RetryPolicy:
+    """Every rule about whether the latest attempt at one request may be followed by another."""
 
     def __init__(self, sending: Sending) -> None:
         self._sending = sending
+        self._attempts = sending.outcome.attempts
         self._mended = 0
         self._paid_for: set[str] = set()  # The reasons for which a billed attempt has been repeated.
         self._failing_since = 0.0
@@ -81,52 +81,64 @@ class Budget:
 
     def granted(self, retry: Retry) -> Retry | None:
         """The retry with its wait, or None if it is not allowed."""
-        attempts = self._sending.outcome.attempts
-        latest = attempts[-1]
+        latest = self._attempts[-1]
         # Another attempt can continue the thinking that the client has seen, but it cannot take an answer back.
         if latest.reply.has_answer or (latest.error and latest.reply.has_text):
             return None
-        if sum(attempt.is_billed for attempt in attempts) >= MAX_BILLED:
+        if sum(attempt.is_billed for attempt in self._attempts) >= MAX_BILLED:
             return None
         # A whole prompt is paid for each time, and what a model has done twice it will do again. A network may not.
         if latest.is_billed and retry.reason in self._paid_for and retry.reason not in ("break", "switch"):
             return None
-        if retry.reason == "refusal" and self._mended >= MAX_MENDED:
+        if retry.reason == "mend" and self._mended >= MAX_MENDED:
             return None
-        granted = self._with_wait(retry, attempts) if retry.reason in ("fault", "break", "switch") else retry
-        if granted:
-            self._mended += retry.reason == "refusal"
-            self._paid_for |= {retry.reason} if latest.is_billed else set()
+        granted = self._with_wait(retry) if retry.reason in ("fault", "break", "switch") else retry
+        if granted and retry.reason == "mend":
+            self._mended += 1
+        if granted and latest.is_billed:
+            self._paid_for.add(retry.reason)
         return granted
 
-    def _with_wait(self, retry: Retry, attempts: Sequence[Attempt]) -> Retry | None:
+    def _with_wait(self, retry: Retry) -> Retry | None:
         """There is one deadline. It starts with the first fault, and again once a model has been heard thinking."""
-        latest, route, now = attempts[-1], retry.plan.route, time.monotonic()
-        if latest.reply.has_started or not self._failing_since:
-            self._failing_since = now if latest.reply.has_started else latest.began_at
-        there = [attempt for attempt in attempts if attempt.plan.is_fallback == retry.plan.is_fallback]
-        if not there:
-            return retry  # A provider that has not been tried needs no pause.
-        # The random part keeps parallel agents from all returning at the same moment.
-        retry_after = there[-1].failure.retry_after if there[-1].failure else 0
-        wait = max(there[-1].ended_at + retry_after - now, self._pause * random.uniform(0.75, 1))
+        latest, now = self._attempts[-1], time.monotonic()
+        if latest.reply.has_started:
+            self._failing_since = now
+        self._failing_since = self._failing_since or latest.began_at
+        at_same_model = [attempt for attempt in self._attempts if attempt.plan.is_fallback == retry.plan.is_fallback]
+        if not at_same_model:
+            return retry  # A model that has not been tried needs no pause.
 
-        # Only Cursor's user can read why nothing comes. Other clients retry by themselves, and need the true status.
-        # A provider that has never answered is more likely set up wrongly than down.
-        request, short = retry.plan.request, self._sending.limits.retry_budget
-        is_patient = request.stream and request.mirror and self._sending.connections[route.name].has_answered
-        if retry.plan.spare and len(there) == len(attempts):
-            patience = short  # Then the other model takes over.
-        else:
-            patience = max(self._sending.timeout if is_patient else 0, 2 * short if retry.plan.spare else short)
+        last = at_same_model[-1]
+        allowed_at = last.ended_at + (last.failure.retry_after if last.failure else 0)
+        # The random part keeps parallel agents from all returning at the same moment.
+        wait = max(allowed_at - now, self._pause * random.uniform(0.75, 1))
+        patience = self._patience(retry.plan, is_other_untried=at_same_model == self._attempts)
         if now + wait > self._failing_since + patience or wait >= self._sending.timeout:
             return None
 
-        self._pause = min(2 * self._pause, short)
-        if is_patient and not (retry.notice or self._has_told_of_wait):
+        self._pause = min(2 * self._pause, self._sending.limits.retry_budget)
+        if self._may_wait_long(retry.plan) and not (retry.notice or self._has_told_of_wait):
             self._has_told_of_wait = True
-            retry = retry._replace(notice=f"Waiting for {route.title}, which {retry.trouble}. Stop ends the wait.")
+            notice = f"Waiting for {retry.plan.route.title}, which {retry.trouble}. Stop ends the wait."
+            retry = retry._replace(notice=notice)
         return retry._replace(wait=wait)
+
+    def _patience(self, plan: Plan, is_other_untried: bool) -> float:
+        """For how many seconds the faults may go on."""
+        short = self._sending.limits.retry_budget
+        if plan.other and is_other_untried:
+            return short  # Then `fall_back` is the first row that is granted.
+        short_for_each_model = 2 * short if plan.other else short
+        return max(self._sending.timeout if self._may_wait_long(plan) else 0, short_for_each_model)
+
+    def _may_wait_long(self, plan: Plan) -> bool:
+        """Only Cursor's user can read why nothing comes. Other clients retry by themselves, and need the true status.
+
+        A provider that has never answered is more likely set up wrongly than down.
+        """
+        has_answered = self._sending.connections[plan.route.name].has_answered
+        return bool(plan.request.stream and plan.request.mirror and has_answered)
 
 
 def _in_use(table: Sequence[Repair], sending: Sending) -> list[Repair]:
@@ -149,7 +161,7 @@ def _output_of(attempt: Attempt, sending: Sending) -> Deltas:
                 is_first = not reply.has_started
                 reply.add(delta)
                 if is_first and reply.has_started:
-                    connection.note_answer(plan, outcome.tell)
+                    connection.record_answer(plan, outcome.tell)
                 if delta.finish and not reply.has_answer:
                     delta = delta._replace(finish="", usage=None)
                 yield delta

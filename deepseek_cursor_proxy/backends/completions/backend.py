@@ -59,7 +59,7 @@ class ChatBackend:
         route.api_key_for(caller)  # This refuses a caller who may not use the route.
         plan = self._plan(request, Choice(route, model), note)
         if request.kind == "chat" and request.profile.runs_errands:
-            self._latest_chats.note(plan, notebook, has_other_providers=len(offer.routes) > 1)
+            self._latest_chats.record(plan, notebook, has_other_providers=len(offer.routes) > 1)
         return plan
 
     def send(self, plan: Plan, notebook: Notebook, outcome: Outcome, cancellation: Cancellation) -> Deltas:
@@ -69,8 +69,8 @@ class ChatBackend:
         )
         _tell_if_nearly_full(plan, outcome.tell)
         first = _with_marks(plan)
-        if plan.route.fallback_model and (spare := self._fallback_for(plan, outcome)):
-            first = fallback.first_of(first, spare, connection.diversions.get(notebook.scope))
+        if plan.route.fallback_model and (substitute := self._fallback_for(plan, outcome)):
+            first = fallback.first_of(first, substitute, connection.diversions.get(notebook.scope))
         describer = None
         if any(message.parts for message in plan.messages):
             from .vision import Describer  # Most chats have no image, and the proxy starts sooner without it.
@@ -84,7 +84,7 @@ class ChatBackend:
             if describer and outcome.answering:
                 describer.keep_notes()
             if plan.route.fallback_model:
-                fallback.note_who_answered(outcome, connection.diversions, notebook.scope)
+                fallback.record_who_answered(outcome, connection.diversions, notebook.scope)
             for name, attempt in {attempt.plan.route.name: attempt for attempt in outcome.attempts}.items():
                 self.connections[name].follow_up(attempt)
 
@@ -131,12 +131,12 @@ class ChatBackend:
         if choice.route.refusal_for(plan.request.caller) or choice.route.label(choice.model.name) == plan.label:
             return None
         try:
-            spare = self._plan(plan.request, choice, ignore)
-            outcome.check_budget(spare)
+            substitute = self._plan(plan.request, choice, ignore)
+            outcome.check_budget(substitute)
         except ProxyError as error:
             outcome.note(f"fallback_model cannot be used: {error.message}")
             return None
-        return _with_marks(fallback.with_chat_of(plan, spare))
+        return _with_marks(fallback.with_chat_of(plan, substitute))
 
     def _describer_for(self, plan: Plan) -> Plan | str:
         """The plan for describing an image, which still lacks its message, or else what the log says of having none."""

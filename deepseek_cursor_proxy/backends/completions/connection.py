@@ -94,15 +94,15 @@ class Connection:
         if lesson != self.lesson(model):  # Using a lesson does not renew it.
             self._lessons[model] = (lesson, time.time() + LESSON_LIFETIME)
 
-    def note_answer(self, plan: Plan, tell: Note) -> None:
+    def record_answer(self, plan: Plan, tell: Note) -> None:
         """The model has begun to answer, so the provider has accepted whatever was mended."""
         self.has_answered = True
         if plan.lesson != Lesson():
             self._learn(plan.model, plan.lesson._replace(window=self.lesson(plan.model).window))
         if plan.model != plan.request.model.name:
             self.refuses_retired_names = True
-        if plan.is_fallback and plan.spare:
-            tell(f"{plan.label} answers in place of {plan.spare.label}, which has failed.")
+        if plan.is_fallback and plan.other:
+            tell(f"{plan.label} answers in place of {plan.other.label}, which has failed.")
 
     def follow_up(self, attempt: Attempt) -> None:
         """A request's last attempt here is over. Ask in the background for whatever it has put out of date."""

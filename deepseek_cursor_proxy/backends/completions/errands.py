@@ -23,7 +23,7 @@ class LatestChats:
         self._chats: dict[tuple[bytes, str], tuple[str, float]] = {}  # By owner and label: the route's name, and when.
         self._lock = threading.Lock()
 
-    def note(self, plan: Plan, notebook: Notebook, has_other_providers: bool) -> None:
+    def record(self, plan: Plan, notebook: Notebook, has_other_providers: bool) -> None:
         with self._lock:
             latest = next((label for owner, label in reversed(self._chats) if owner == notebook.scope), "")
             self._chats.pop((notebook.scope, plan.label), None)

@@ -12,22 +12,22 @@ from .repairs.outages import is_outage
 STAY_SECONDS = 300  # For this long after a provider has failed, its chats go straight to its fallback.
 
 
-def with_chat_of(plan: Plan, spare: Plan) -> Plan:
-    """The spare with the plan's restored messages. A model that thinks wants at least "" on every turn."""
+def with_chat_of(plan: Plan, substitute: Plan) -> Plan:
+    """The fallback's plan with the plan's restored messages. A model that thinks wants at least "" on every turn."""
     messages = plan.messages
-    if spare.thinking.enabled and not plan.thinking.enabled:
+    if substitute.thinking.enabled and not plan.thinking.enabled:
         messages = tuple(
             one._replace(reasoning=one.reasoning or "") if one.role == "assistant" else one for one in messages
         )
-    return spare._replace(messages=messages, is_fallback=True, memo=spare.memo._replace(is_by_fallback=True))
+    return substitute._replace(messages=messages, is_fallback=True, memo=substitute.memo._replace(is_by_fallback=True))
 
 
-def first_of(plan: Plan, spare: Plan, diversion: Diversion | None) -> Plan:
-    """The one to try first, with the other as its spare. Each switch loses a context cache, so few are made."""
+def first_of(plan: Plan, substitute: Plan, diversion: Diversion | None) -> Plan:
+    """The one to try first, which knows the other. Each switch loses a context cache, so few are made."""
     has_just_failed = diversion and time.time() - diversion.failed_at < STAY_SECONDS
     if has_just_failed or _is_fallbacks_round(plan):
-        return spare._replace(spare=plan)
-    return plan._replace(spare=spare)
+        return substitute._replace(other=plan)
+    return plan._replace(other=substitute)
 
 
 def _is_fallbacks_round(plan: Plan) -> bool:
@@ -38,7 +38,7 @@ def _is_fallbacks_round(plan: Plan) -> bool:
     return False
 
 
-def note_who_answered(outcome: Outcome, diversions: dict[bytes, Diversion], owner: bytes) -> None:
+def record_who_answered(outcome: Outcome, diversions: dict[bytes, Diversion], owner: bytes) -> None:
     answering, known, now = outcome.answering, diversions.get(owner), time.time()
     has_failed = any(attempt.failure and not attempt.plan.is_fallback for attempt in outcome.attempts)
     if answering and answering.plan.is_fallback:

@@ -24,7 +24,9 @@ BEFORE: tuple[Before, ...] = (think_as_learned, context.keep_cut, loops.drop_rep
 # While the model answers, a row may change its deltas, or end the attempt by raising an UpstreamError.
 DURING: tuple[During, ...] = (loops.stop_at_loop, markup.recover_leaked_calls, only_first_call, require_call)
 
-# After an error, or a finish without an answer, a row may propose a Retry. The first that the budget allows is made.
+# After an error, or a finish without an answer, a row may propose a Retry. The first that is granted is made.
+# It starts from `attempt.base_plan`. New `parameters` last for this request, `marked()` for this chat, and a `lesson`
+# for this model for an hour.
 AFTER: tuple[After, ...] = (
     refused.lower_max_tokens,
     refused.fewer_images,
@@ -40,7 +42,7 @@ AFTER: tuple[After, ...] = (
     refused.ask_for_answer,
     outages.switch_at_once,
     outages.wait_out_fault,
-    outages.fall_back,
+    outages.fall_back,  # This is reached when the policy grants no more waiting, or when waiting cannot help.
 )
 
 # `repair_replies: false` leaves these on, because they only do what the client or the settings ask for.

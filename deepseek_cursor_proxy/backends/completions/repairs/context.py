@@ -31,7 +31,7 @@ def use_last_room(attempt: Attempt, outcome: Outcome) -> Retry | None:
 
 def _with_room_left(attempt: Attempt, least: int) -> Retry | None:
     """The chat itself fits, but not together with the room that `max_tokens` asks for."""
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or error.cause != "context" or "max_tokens" in plan.route.extra_body:  # That wins over ours.
         return None
     context, prompt = context_sizes(error.message)
@@ -43,12 +43,12 @@ def _with_room_left(attempt: Attempt, least: int) -> Retry | None:
 
 
 def cut_oldest(attempt: Attempt, outcome: Outcome) -> Retry | None:
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or error.cause != "context":
         return None
     already = _cut_of(plan)
     older = plan.messages[: max(last_user_message(plan.messages), 0)]
-    spare = [
+    removable = [
         (at, len(utf8(turn.reasoning)))
         for at, turn in enumerate(older)
         if at > already and turn.is_restored and turn.reasoning
@@ -57,10 +57,10 @@ def cut_oldest(attempt: Attempt, outcome: Outcome) -> Retry | None:
     size = sum(len(utf8(text)) for text in attempt.plan.texts())
     limit, needed = context_sizes(error.message)
     excess = size * (1 - limit / needed) if 0 < limit < needed else 0
-    if not spare or sum(length for _, length in spare) < excess / 2:
+    if not removable or sum(length for _, length in removable) < excess / 2:
         return None
     wanted = excess + _HEADROOM * size
-    cut = next((at for at, length in spare if (wanted := wanted - length) <= 0), spare[-1][0])
+    cut = next((at for at, length in removable if (wanted := wanted - length) <= 0), removable[-1][0])
     return Retry("sent again with less of the oldest reasoning, because the context was full", plan._replace(cut=cut))
 
 

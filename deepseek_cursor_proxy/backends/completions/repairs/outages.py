@@ -1,11 +1,11 @@
 """Rides out a provider's outage: by waiting, or by handing the request to the fallback that the user has named.
 
-A plan's `spare` is the other of the two models. How long a wait may last is for the budget in attempts.py to say.
+A plan's `other` is the second of the two models. How long a wait may last is for RetryPolicy in attempts.py to say.
 """
 
 from ....errors import UpstreamError
 from ....outcome import Attempt, Outcome
-from .retry import Retry
+from .retry import MAX_BILLED, Retry
 
 _SPENT = ("money", "quota")  # Waiting does not help with these causes, but another provider does.
 
@@ -21,28 +21,28 @@ def wait_out_fault(attempt: Attempt, outcome: Outcome) -> Retry | None:
         return None
     note = f"retried after {'a network failure' if error.__cause__ else error.status}"
     if attempt.reply.has_started:
-        return Retry(note, attempt.asked, "break", notice=_break_notice(attempt, outcome))
-    return Retry(note, attempt.asked, "fault", trouble=_trouble(error))
+        return Retry(note, attempt.base_plan, "break", notice=_break_notice(attempt, outcome))
+    return Retry(note, attempt.base_plan, "fault", trouble=_trouble(error))
 
 
 def switch_at_once(attempt: Attempt, outcome: Outcome) -> Retry | None:
-    """Once the fallback is involved, the two take turns. So they do before the last attempt that may be billed."""
-    if any(one.plan.is_fallback for one in outcome.attempts) or sum(one.is_billed for one in outcome.attempts) > 1:
-        return fall_back(attempt, outcome)
-    return None
+    """Skip the wait if the fallback has been tried, so that the two take turns, or if one billed attempt is left."""
+    has_tried_fallback = any(one.plan.is_fallback for one in outcome.attempts)
+    is_last_chance = sum(one.is_billed for one in outcome.attempts) >= MAX_BILLED - 1
+    return fall_back(attempt, outcome) if has_tried_fallback or is_last_chance else None
 
 
 def fall_back(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """Whatever is wrong with the fallback, the user's own choice may be tried. The reverse takes an outage."""
-    error, plan, spare = attempt.failure, attempt.asked, attempt.asked.spare
-    if not (error and spare and (plan.is_fallback or is_outage(error))):
+    error, plan, other = attempt.failure, attempt.base_plan, attempt.base_plan.other
+    if not (error and other and (plan.is_fallback or is_outage(error))):
         return None
-    there = [one.failure for one in outcome.attempts if one.plan.is_fallback == spare.is_fallback]
+    there = [one.failure for one in outcome.attempts if one.plan.is_fallback == other.is_fallback]
     if there and there[-1] and not there[-1].transient:  # Two empty accounts must not send it back and forth.
         return None
     return Retry(
-        f"{plan.label} failed ({error.status}), so {spare.label} was asked",
-        spare._replace(spare=plan._replace(spare=None)),
+        f"{plan.label} failed ({error.status}), so {other.label} was asked",
+        other._replace(other=plan._replace(other=None)),
         "switch",
         notice=_break_notice(attempt, outcome) if attempt.reply.has_started else "",
         trouble=_trouble(there[-1]) if there and there[-1] else "",

@@ -19,7 +19,7 @@ _BAD_SIGNATURE = r"(?i)(invalid|corrupted).{0,12}signature|encrypted.content|blo
 
 
 def lower_max_tokens(attempt: Attempt, outcome: Outcome) -> Retry | None:
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or error.cause == "context" or "max_tokens" in plan.route.extra_body:  # That wins over ours.
         return None
     limit = named_limit("max_tokens", error.message)
@@ -31,7 +31,7 @@ def lower_max_tokens(attempt: Attempt, outcome: Outcome) -> Retry | None:
 
 def without_max_tokens(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """A newer vLLM does not say how much room is left. But without `max_tokens` it allows just that much."""
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or error.cause != "context" or not re.search("output tokens and .* at least", error.message):
         return None
     window, parameters = named_limit("window", error.message), dict(plan.parameters)
@@ -42,7 +42,7 @@ def without_max_tokens(attempt: Attempt, outcome: Outcome) -> Retry | None:
 
 def nearest_thinking(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """A model that is newer than our table, or that hides under another name, may refuse our switch or our effort."""
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or error.cause not in ("", "request", "down") or re.search(_ABOUT_THE_CHAT, error.message):
         return None
     words = error.message.partition(" -- ")[0].lower()
@@ -62,8 +62,8 @@ def _lesson_about_thinking(words: str, attempt: Attempt) -> Lesson | None:
         taken = tuple(word for word in LEVELS if word in named)
         return lesson._replace(efforts=taken if lesson.efforts is None else ())  # A second refusal ends the guessing.
 
-    spare = (name for name in ours if not re.search(_KEEPS_REASONING, to_text({name: ours[name]})))
-    field = next((name for name in spare if re.search(rf"""(["'`]|invalid ){name}\b""", words)), "")
+    removable = (name for name in ours if not re.search(_KEEPS_REASONING, to_text({name: ours[name]})))
+    field = next((name for name in removable if re.search(rf"""(["'`]|invalid ){name}\b""", words)), "")
     if field and (plan.thinking.enabled or len(ours) > 1):  # Thinking is on by default, and off needs a switch.
         return lesson._replace(refused_fields=lesson.refused_fields | {(field, bool(plan.thinking.enabled))})
     if ours and not plan.thinking.enabled and re.search("thinking|reasoning|'none'|思考", words):
@@ -73,7 +73,7 @@ def _lesson_about_thinking(words: str, attempt: Attempt) -> Lesson | None:
 
 def without_signed_reasoning(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """Claude's signature holds only while the system prompt, the tools and all earlier messages stay as they were."""
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or not re.search(_BAD_SIGNATURE, error.message):
         return None
     if not any("reasoning_details" in message for message in attempt.body["messages"]):
@@ -84,7 +84,7 @@ def without_signed_reasoning(attempt: Attempt, outcome: Outcome) -> Retry | None
 
 def whole_calls(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """Stop can cut a call's arguments short. Each host that cannot read them has other words for it."""
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or error.cause or error.status not in (400, 422):
         return None
     is_mended = WHOLE_CALLS in plan.marks or plan.route.provider.needs_json_arguments
@@ -94,7 +94,7 @@ def whole_calls(attempt: Attempt, outcome: Outcome) -> Retry | None:
 
 
 def fewer_images(attempt: Attempt, outcome: Outcome) -> Retry | None:
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or plan.request.kind == "description":  # That is worth nothing without its image.
         return None
     limit = named_limit("images", error.message)
@@ -107,7 +107,7 @@ def fewer_images(attempt: Attempt, outcome: Outcome) -> Retry | None:
 
 
 def space_for_empty(attempt: Attempt, outcome: Outcome) -> Retry | None:
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     wordings = "must be passed back|reasoning_content is missing|is missing reasoning_content"
     if not error or plan.lesson.empty_reasoning or not re.search(wordings, error.message):
         return None
@@ -117,7 +117,7 @@ def space_for_empty(attempt: Attempt, outcome: Outcome) -> Retry | None:
 
 def current_name(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """An unknown address may still serve the names that DeepSeek has retired, so it has to refuse one first."""
-    error, plan = attempt.failure, attempt.asked
+    error, plan = attempt.failure, attempt.base_plan
     if not error or plan.model.lower() not in names.RETIRED_NAMES or "supported API model names" not in error.message:
         return None
     return Retry(f"sent again to {names.FLASH}, because {plan.model} was refused", without_retired_name(plan))
@@ -132,7 +132,7 @@ def without_retired_name(plan: Plan) -> Plan:
 
 def ask_for_answer(attempt: Attempt, outcome: Outcome) -> Retry | None:
     """The turn has reasoning, but nothing that a client can use."""
-    plan, finish = attempt.asked, attempt.reply.finish
+    plan, finish = attempt.base_plan, attempt.reply.finish
     if attempt.error or not plan.family.is_repaired:
         return None
     if finish == "stop" and not plan.may_be_empty:

@@ -6,6 +6,7 @@ import unittest
 from email import message_from_string
 from unittest import mock
 
+from deepseek_cursor_proxy import errors
 from deepseek_cursor_proxy.errors import SetupError
 from deepseek_cursor_proxy.server import access
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
@@ -306,6 +307,20 @@ class Access(AccessTest):
         self.start(provider="vllm")
         message = self.chat(key=KEY, headers=OUTSIDE).error["message"]
         self.assertRegex(message, "needs the token that `.* status` shows.*config set api_key")
+
+    def test_a_stranger_is_not_told_the_folders_in_our_command_but_the_user_is(self):
+        for typed in (
+            "/usr/bin/python /home/me/proxy.pyz",
+            "'/opt/my env/python' '/home/my name/proxy.pyz'",
+            r'python "C:\Users\My Name\proxy.pyz"',
+        ):
+            with mock.patch.object(errors, "_program", typed):
+                self.start()
+                self.assertIn("`python proxy.pyz config", self.chat(model="gpt-5", headers=OUTSIDE).error["message"])
+                self.start(api_key=HELD)
+                self.assertRefused(self.chat(key="x", headers=OUTSIDE), 403, "`python proxy.pyz status`")
+                self.assertRefused(self.chat(key="x"), 403, f"`{typed} status`")
+                self.assertRefused(self.chat(model="gpt-5", headers=OUTSIDE), 400, f"`{typed} config")
 
     def test_an_own_server_takes_a_key_in_access_token_from_outside(self):
         self.start(provider="vllm", access_token=(KEY,))

@@ -457,7 +457,7 @@ class Locked(StoreTest):
             self.database.run(lambda connection: None)
 
     def test_clearing_says_to_stop_the_proxy(self):
-        with patch.object(control, "LOCK_WAIT", 0), self.assertRaisesRegex(SetupError, "locked. Stop the proxy"):
+        with patch.object(control, "LOCK_WAIT", 0), self.assertRaisesRegex(SetupError, "locked. Run .* stop`"):
             control.clear_reasoning(Settings(reasoning_content_path=self.store))
 
 
@@ -544,7 +544,7 @@ class FromTheOriginal(StoreTest):
         step = self.one_step("FORGET-ME")
         status, output = self.run_command("--clear-reasoning-cache")
         self.assertEqual(status, 0)
-        self.assertIn("3 replies", output)
+        self.assertIn("3 turns", output)
         self.assertMiss(*step)
         self.assertEqual(self.client.post(self.request).status, 409)
         self.assertEqual(self.sql("SELECT * FROM reasoning_cache"), [])

@@ -83,7 +83,7 @@ class Gate:
 
     def __init__(self, settings: Settings, earlier: "Gate | None" = None) -> None:
         main, *added = routes_of(settings).values()
-        self._store = settings.reasoning_content_path
+        self._files = {name: beside(settings.reasoning_content_path, name) for name in (_CLAIM, _TOKEN, _PAGE_SECRET)}
         self._holds_main_key = bool(settings.held_key)
         self._main_key = [_digest(settings.held_key)] if settings.held_key else []
         self._added_keys = [_digest(key) for one in added if (key := one.held_key) and one.host != main.host]
@@ -98,7 +98,7 @@ class Gate:
         """What callers send to use the keys that the proxy holds, or an own server, unless access_token is set."""
         if not self.uses_token:
             return None
-        file = beside(self._store, _TOKEN)
+        file = self._files[_TOKEN]
         try:
             return _read(file) or _write_once(file, f"dcp-{secrets.token_hex(20)}")
         except OSError as error:
@@ -193,10 +193,10 @@ class Gate:
             log.info("From outside, only the API key just used is accepted from now on. --reset-access undoes that.")
 
     def _kept(self, name: str) -> str:
-        return _read(beside(self._store, name)) or self._unwritten.get(name, "")
+        return _read(self._files[name]) or self._unwritten.get(name, "")
 
     def _keep(self, name: str, value: str) -> str:
-        file = beside(self._store, name)
+        file = self._files[name]
         try:
             return _write_once(file, value)
         except OSError as error:

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from ..chat import Caller, Profile
 from ..clients import profiles
 from ..clients.replies import error_json, model_json
-from ..errors import ClientLeft, ProxyError, command
+from ..errors import ClientLeft, ProxyError, command, program
 from ..pipeline import Incoming, as_proxy_error
 from ..system.cancellation import Cancellation
 from ..system.jsontext import utf8
@@ -70,6 +70,12 @@ def find_endpoint(path: str) -> Endpoint:
     return Endpoint("unknown", ())
 
 
+def _without_folders(message: str) -> str:
+    """The command by which the user runs us may hold their home folder, which is no business of a stranger."""
+    bare = re.sub(r"""("[^"]*|'[^']*|\S*)[/\\]|["']""", "", program())
+    return message.replace(program(), bare)
+
+
 class Handler(BaseHTTPRequestHandler):
     """Serves the requests of one connection, one after another. It is also the pipeline's Responder."""
 
@@ -90,6 +96,7 @@ class Handler(BaseHTTPRequestHandler):
         self.command, self.close_connection, self.service = "", True, self.server.service
         self._has_unread_body = self._wants_continue = self._is_answered = False
         self._common_headers: dict[str, str] = {}
+        self._caller = Caller()
         if self.client.wait_for_request():
             self.rfile = HeadReader(self.client.reader)
             try:
@@ -269,6 +276,8 @@ class Handler(BaseHTTPRequestHandler):
     def send_failure(self, error: ProxyError, profile: Profile) -> None:
         if not isinstance(error, ClientLeft):
             code, details = error_json(error, profile)
+            if not self._caller.is_proven or (error.status == 403 and not self._caller.is_local):
+                details["error"]["message"] = _without_folders(details["error"]["message"])
             for name, value in details["error"].items():
                 if isinstance(value, str):
                     details["error"][name] = redact(value, self.service.settings.secrets)

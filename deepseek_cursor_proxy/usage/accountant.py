@@ -318,7 +318,6 @@ def _figures(outcome: Outcome, tallies: list[Tally]) -> JsonObject:
         lost_cache = f"lost the cache for {own.loss.tokens:,} tokens{price}: {own.loss.words}"
     return {
         "status": outcome.status,
-        "code": outcome.error.code if outcome.error else None,
         "ending": own.ending,
         "chat": tallies[-1].chat or None,
         "tokens": total(own.charges),

@@ -12,6 +12,7 @@ from ..support.pictures import image
 from . import programs, tiny_model
 from .validator import ConformanceTest
 
+PROGRAM = programs.FOLDER / "llama" / "bin" / "llama-server"
 MODEL = "Qwen3.6-tiny"
 CONTEXT = 8192  # In tokens. Outside its script, the model has one for each byte.
 TOOLS = [tool("get_code", {"type": "object", "properties": {"sum": {"type": "integer"}}})]
@@ -22,7 +23,7 @@ class LlamaServer(Client):
         model, source, self._log = Path(folder, "model.gguf"), Path(folder, "template.jinja"), Path(folder, "log")
         tiny_model.write(model)
         source.write_text(template, encoding="utf-8")
-        command = ["llama-server", "--model", model, "--alias", MODEL, "--chat-template-file", source, "--api-key", KEY]
+        command = [PROGRAM, "--model", model, "--alias", MODEL, "--chat-template-file", source, "--api-key", KEY]
         # Several threads wait for each other, which is very slow on a busy machine.
         options = ["--port", "0", "--ctx-size", str(CONTEXT), "--parallel", "1", "--threads", "1"]
         with self._log.open("wb") as log:

@@ -11,15 +11,17 @@ cd "$pins/../../../.venv-programs"
 is_installed() { cmp -s "$pins/$1" "installed-$1"; }
 mark_installed() { cp "$pins/$1" "installed-$1"; }
 
-if ! is_installed conda.txt; then
+# llama.cpp has an environment of its own, because Ollama would load its newer ggml library and crash.
+for name in conda llama; do
+    is_installed "$name.txt" && continue
     if ! command -v micromamba >/dev/null; then
         echo "The conformance checks get Ollama, llama.cpp and other programs from conda-forge. Install micromamba first." >&2
         exit 1
     fi
-    rm -rf conda
-    micromamba create --quiet --yes --prefix "$PWD/conda" --override-channels -c conda-forge --file "$pins/conda.txt"
-    mark_installed conda.txt
-fi
+    rm -rf "$name"
+    micromamba create --quiet --yes --prefix "$PWD/$name" --override-channels -c conda-forge --file "$pins/$name.txt"
+    mark_installed "$name.txt"
+done
 
 if ! is_installed package-lock.json; then
     mkdir -p npm

@@ -40,7 +40,7 @@ class WithTheProxy(TunnelTest):
         proxy.wait_for(r"Base URL: +https://run0\.ngrok-free\.dev/v1")
         os.kill(self.starts()[0]["pid"], signal.SIGTERM)
         proxy.wait_for(r"has changed.* https://run1\.ngrok-free\.dev/v1")
-        self.assertEqual(proxy.get("/status.json").json["base_url"], "https://run1.ngrok-free.dev/v1")
+        self.assertEqual(proxy.state()["base_url"], "https://run1.ngrok-free.dev/v1")
 
     def test_the_program_gets_no_secret_and_ends_when_the_proxy_is_killed(self):
         self.install("ngrok", "ok")
@@ -59,7 +59,7 @@ class WithTheProxy(TunnelTest):
         for kind in PROGRAMS:
             with self.subTest(kind):
                 self.install(kind, "ok")
-                proxy = self.launch("--tunnel", kind, PROXY_NGROK="")
+                proxy = self.launch("--tunnel", kind, "--provider", "deepseek", PROXY_NGROK="")
                 client = edge.client(proxy.wait_for(r"Base URL: +(https://\S+)")[1])
                 self.deepseek.will(Say(f"Thought behind {kind}.", calls=[item := call()]))
                 turn = client.chat(user(kind), headers=CURSOR).turn
@@ -71,7 +71,7 @@ class WithTheProxy(TunnelTest):
     def test_without_the_program_the_proxy_serves_locally(self):
         proxy = self.launch(PROXY_NGROK="")
         proxy.wait_for("ngrok is not installed.*ngrok.com/download")
-        self.assertEqual(proxy.get("/status.json").json["tunnel"]["state"], "failed")
+        self.assertEqual(proxy.state()["tunnel"]["state"], "failed")
         self.assertEqual(proxy.chat().finish, "stop")
 
 

@@ -73,8 +73,8 @@ class Memo(NamedTuple):
     maker: str = ""  # The family and the provider that may get those back.
     cut: str = ""  # Names the model, and the last turn whose reasoning was left out because the context was full.
     marks: tuple[str, ...] = ()  # What a refusal has taught us about this chat alone: a word, and the model's label.
-    is_nearly_full: bool = False  # Its prompt took most of the model's window.
-    is_by_fallback: bool = False
+    nearly_full: int = 0  # The size of the model's window, if its prompt took most of that.
+    in_place_of: str = ""  # The label of the user's own choice, if a fallback made it.
     follows_other_reasoning: bool = False  # The client was first sent the reasoning of an attempt that gave no answer.
 
 

@@ -1,6 +1,7 @@
 """Cursor's sub-agents, summaries and other errands, a nearly full context, and chats that began on another model."""
 
 import json
+import time
 import unittest
 from unittest import mock
 
@@ -128,8 +129,10 @@ class Summaries(TwoProviders):
         self.deepseek.will(Say("Half a thought.", after=3, then=cut))
         mirrored = self.chat(*CHAT).text
         self.assertIn("[Proxy: ", mirrored)
-        sent = self.sent(SUMMARY[0], user(f"{mirrored}\n[Proxy: quoted]"))["messages"][1]["content"]
-        self.assertEqual((sent.count("[Proxy: "), "Half a tho" in sent, "quoted" in sent), (1, True, True))
+        item, text = call(id="Task:0"), f"{mirrored}\n[Proxy: quoted]"
+        for messages in ((SUMMARY[0], user(text)), (*CHAT, assistant("", item), result(item, text))):
+            sent = self.sent(*messages)["messages"][-1]["content"]
+            self.assertEqual((sent.count("[Proxy: "), "Half a tho" in sent, "quoted" in sent), (1, True, True))
 
 
 class UnderCursorsNames(TwoProviders):
@@ -155,6 +158,24 @@ class UnderCursorsNames(TwoProviders):
         self.assertRefused(self.chat(*SUMMARY, model="gpt-4o"), 400, "several providers")
         self.served(KEY_CHECK, "gpt-4o")
         with mock.patch.object(errands, "RECENT_SECONDS", -1):
+            self.assertEqual(self.served(SUMMARY, "gpt-4o")[0], "work")
+
+    def test_the_doubt_outlasts_a_restart(self):
+        for model in ("work/dsv41", "deepseek-flash"):
+            self.served(CHAT, model)
+        self.start()
+        self.assertRefused(self.chat(*SUMMARY, model="gpt-4o"), 400, "several providers")
+
+    def test_a_chat_is_recent_while_its_answer_runs_or_its_subagents_work(self):
+        self.work.will(Say("Long thought.", after=2, then=Silence()))
+        running = self.client.begin(*CHAT, until="Long", model="work/dsv41")
+        with mock.patch.object(errands, "time", mock.Mock(time=lambda: time.time() + 600)):
+            self.served(CHAT, "deepseek-flash")
+            self.assertRefused(self.chat(*SUMMARY, model="gpt-4o"), 400, "several providers")
+        running.stop()
+        self.assertLogged(" 499 ")
+        with mock.patch.object(errands, "time", mock.Mock(time=lambda: time.time() + 1200)):
+            self.served(SUBAGENT, "work/dsv41")
             self.assertEqual(self.served(SUMMARY, "gpt-4o")[0], "work")
 
     def test_another_clients_chat_does_not_count(self):
@@ -203,6 +224,11 @@ class NearlyFull(TwoProviders):
 
     def test_the_step_after_the_count_passes_85_percent_says_so_once(self):
         self.assertEqual(self.steps([890_000, 892_000, 900_000, None, 910_000, 920_000]), [0, 0, 1, 0, 0, 0])
+
+    def test_a_model_with_another_window_says_nothing_of_the_last_ones(self):
+        turn = self.say(Say("R", "So.", usage=USAGE | {"prompt_tokens": 1_000_000}), *CHAT).turn
+        self.start(added={"kimi": ProviderSettings(self.work.url, None, "sk-kimi")})
+        self.assertNotIn("/summarize", self.chat(*CHAT, turn, query(), model="kimi/kimi-k2.6").text)
 
     def test_a_refusal_keeps_its_status_although_there_was_something_to_say(self):
         turn = self.say(Say("R", "So.", usage=USAGE | {"prompt_tokens": 1_000_000}), *CHAT).turn

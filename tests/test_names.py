@@ -72,7 +72,10 @@ class Rules(unittest.TestCase):
         with self.assertRaisesRegex(SettingsError, "`kimi.fallback_model` does not work"):
             offer_of(Settings(added={"kimi": ProviderSettings(api_key="sk-x", fallback_model="deepsek-flash")}))
         with self.assertRaisesRegex(SettingsError, "would be answered by OpenRouter itself"):
-            offer_of(adding("kimi", fallback_model="kimmi/kimi-k3", **AT_OPENROUTER))
+            offer_of(adding("kimi", fallback_model="moonshotai/kimi-k3", **AT_OPENROUTER))
+        with self.assertRaisesRegex(SettingsError, "Did you mean `work/`"):
+            offer_of(adding("work", subagent_model="wrok/qwen", **AT_OPENROUTER))
+        offer_of(adding("deepseek", subagent_model="deepseek-ai/DeepSeek-V4-Pro", base_url="https://gateway.example"))
         offer_of(adding(fallback_model="deepseek-flash", vision_model="none"))
 
 
@@ -118,6 +121,15 @@ class OwnServer(ProxyTest):
     def test_a_bare_name_that_it_does_not_list_goes_to_its_maker(self):
         self.deepseek.models = ["private-qwen"]
         self.assertEqual((self.chat().status, len(self.cloud.requests), self.deepseek.requests), (200, 1, []))
+
+    def test_the_list_is_read_again_before_a_name_leaves_the_server_and_silence_keeps_it_there(self):
+        self.deepseek.models = ["private-qwen"]
+        self.chat(model="private-qwen")
+        self.client.get("/v1/models")
+        self.deepseek.models = ["deepseek-v4-pro"]
+        self.sent(user())
+        self.deepseek.serve = lambda handler: handler.reply(503, {})
+        self.assertEqual((self.chat(model="deepseek-flash").status, self.cloud.requests), (503, []))
 
     def test_one_of_cursors_names_is_served_only_if_the_server_lists_it(self):
         self.deepseek.models = ["gpt-4o"]

@@ -7,8 +7,8 @@ from deepseek_cursor_proxy.backends.completions import fallback
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
 
 from .support.accounts import AccountsTest
-from .support.client import CURSOR, KEY, OUTSIDE, assistant, result, system, user
-from .support.deepseek import Gate, Say, call, cut, end_early, event, refuse
+from .support.client import CURSOR, KEY, OUTSIDE, assistant, result, system, tool, user
+from .support.deepseek import Gate, Say, Silence, call, cut, end_early, event, raw_stream, refuse
 from .support.loopback import free_port
 from .support.makers import Thinks
 from .support.pictures import image
@@ -152,6 +152,13 @@ class Waiting(AccountsTest):
         for made, longest in zip(sleep.call_args_list, (0.5, 1, 2, 4, 8, 15, 15, 15), strict=True):
             self.assertTrue(0.75 * longest <= made.args[0] <= longest, made)
 
+    def test_an_image_is_described_once_the_outage_is_over(self):
+        self.start({"retry_budget": 0}, provider="deepseek")
+        self.chat()
+        self.deepseek.will(BUSY, BUSY, Say(None, "A picture."))
+        self.assertTrue(self.chat(user([image()]), headers=CURSOR).is_done)
+        self.assertIn("A picture.", self.deepseek.messages[0]["content"])
+
     def test_a_line_of_ours_does_not_claim_the_public_url_for_a_stranger(self):
         self.start({"retry_budget": 0.02}, provider="deepseek")
         self.chat()
@@ -213,6 +220,40 @@ class Fallback(AccountsTest):
         self.start(base_url=f"http://127.0.0.1:{free_port()}")
         self.assertEqual((self.chat().status, len(self.spare.requests)), (200, 1))
 
+    def test_it_takes_over_from_a_provider_that_stays_silent(self):
+        for silent in (Silence(), breaking(Silence())):
+            self.start(request_timeout=0.5)
+            self.deepseek.will(silent)
+            self.assertEqual(self.chat().json["model"], "openrouter/deepseek/deepseek-v4-pro")
+
+    def test_a_long_retry_after_of_the_first_does_not_hold_the_fallback_up(self):
+        self.chat()
+        self.deepseek.will(refuse(429, headers={"Retry-After": "200"}))
+        self.spare.will(*[BUSY] * 8)  # It has never answered, and is waited for all the same.
+        self.assertEqual((self.chat(headers=CURSOR).is_done, self.asked()), (True, (2, 9)))
+
+    def test_a_round_that_goes_on_with_another_model_goes_to_that_model(self):
+        self.start(spares={"fallback_model": "deepseek-flash"})
+        self.deepseek.will(EMPTY_ACCOUNT)
+        self.spare.will(Say("R1", calls=[item := call()]))
+        answer = self.chat(user(), self.chat(user()).turn, result(item), model="openrouter/x")
+        self.assertEqual((answer.json["model"], self.asked()), ("openrouter/x", (1, 2)))
+
+    def test_a_tool_that_only_the_fallback_needs_renamed_keeps_its_reasoning(self):
+        self.start(fallback_model="openrouter/moonshotai/kimi-k3")
+        self.deepseek.will(EMPTY_ACCOUNT)
+
+        def calls_the_tool(handler, request):
+            Say("R1", calls=[call(request["tools"][0]["function"]["name"])])(handler, request)
+
+        self.spare.will(calls_the_tool)
+        answer = self.chat(user(), tools=[tool("21st_magic")])
+        self.assertEqual(answer.calls[0]["function"]["name"], "21st_magic")
+        self.chat(user(), answer.turn, result(answer.calls[0]), tools=[tool("21st_magic")])
+        turn, sent_name = self.spare.messages[1], self.spare.requests[-1]["tools"][0]["function"]["name"]
+        self.assertEqual((turn["reasoning"], turn["tool_calls"][0]["function"]["name"]), ("R1", sent_name))
+        self.assertNotEqual(sent_name, "21st_magic")
+
     def test_a_short_fault_is_waited_out_without_it(self):
         self.start({"retry_budget": 15})
         self.deepseek.will(BUSY)
@@ -222,12 +263,13 @@ class Fallback(AccountsTest):
         self.deepseek.will(
             refuse(400, "Content Exists Risk"),
             refuse(400, "Prompt too long"),
+            raw_stream(b'data: {"error":{"message":"Wrong key.","code":"401"}}\n\n'),
             refuse(401),
             Say("Hm.", "Half an answer.", after=3, then=cut),
         )
-        for _ in range(4):
+        for _ in range(5):
             self.assertIsNotNone(self.chat().error)
-        self.assertEqual(self.asked(), (4, 0))
+        self.assertEqual(self.asked(), (5, 0))
 
     def test_the_last_attempt_that_may_be_billed_is_the_fallbacks(self):
         self.start({"retry_budget": 15})

@@ -14,7 +14,7 @@ _STYLES = {
     "details": _Tags("<details>\n<summary>Thinking</summary>\n\n", "</details>"),
 }
 
-_LINE_END = "]\u2060"  # The invisible character tells a line of ours from a quote of one.
+OUR_LINE_END = "]\u2060"  # The invisible character tells a line of ours from a quote of one.
 
 # Matches up to the `>`: the last moment at which a tag that is split over chunks can still be broken.
 # A quoted <details> would take the block's own closing tag, so it counts too.
@@ -58,7 +58,7 @@ class Mirror:
     def tell(self, sentence: str) -> str:
         """A line of ours. It exists only in the block, so it is never stored, and comes off with the block."""
         gap = "\n\n" if self._is_open else ""
-        return self.show(f"{gap}[Proxy: {' '.join(sentence.split())}{_LINE_END}\n\n")
+        return self.show(f"{gap}[Proxy: {' '.join(sentence.split())}{OUR_LINE_END}\n\n")
 
     def close(self) -> str:
         was_open, self._is_open, self._is_over = self._is_open, False, True
@@ -66,7 +66,7 @@ class Mirror:
 
 
 def without_our_lines(text: str) -> str:
-    return re.sub(f"(?m)^\\[Proxy: .*\\{_LINE_END}\n*", "", text) if _LINE_END in text else text
+    return re.sub(f"(?m)^\\[Proxy: .*\\{OUR_LINE_END}\n*", "", text)
 
 
 def without_mirror(text: str) -> str:

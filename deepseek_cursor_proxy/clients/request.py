@@ -8,7 +8,7 @@ from ..system.jsontext import JsonObject, as_text, is_deeper_than, member, parse
 from ..system.limits import MAX_JSON_DEPTH
 from . import dialects, history, profiles
 from .dialects import objects, optional
-from .mirror import without_mirror, without_our_lines
+from .mirror import OUR_LINE_END, without_mirror, without_our_lines
 
 _RANGES = {"temperature": (0, 2), "top_p": (0, 1), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
 _READ_ELSEWHERE = frozenset(
@@ -62,8 +62,6 @@ def _read(
     is_read_by_user = profile.gets_mirror and kind != "summary" and not response_format
     has_mirror = is_read_by_user and settings.display_reasoning and not model.is_plain
     style = "details" if settings.collapsible_reasoning else "think"
-    if kind == "summary":  # It has the whole chat as one text, with whatever mirrors Cursor has kept.
-        sent = [message._replace(text=without_our_lines(message.text)) for message in sent]
     # For any other client, a leading <think> block is its own text.
     messages = history.repair([_without_mirror(message) for message in sent] if profile.gets_mirror else sent, note)
     tool_choice, forced_tool, allowed_tools = _read_tool_choice(body, frozenset(tool.name for tool in tools))
@@ -93,6 +91,8 @@ def _read(
 
 def _without_mirror(message: Message) -> Message:
     """A prefix is the client's own text, so a block at its start is not our mirror."""
+    if OUR_LINE_END in message.text:  # A summary or a sub-agent's report may hold a whole mirror as text.
+        message = message._replace(text=without_our_lines(message.text))
     if message.role != "assistant" or message.is_prefix or not message.text.startswith(("<", "\n")):
         return message
     return message._replace(text=without_mirror(message.text))

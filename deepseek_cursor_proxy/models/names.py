@@ -27,7 +27,8 @@ _KNOWN = "|".join(sorted((*providers.DEEPSEEK.models, *_ALIASES), key=len, rever
 _DECORATED = rf"(?i)({_KNOWN})((?:-(?:thinking|fast|low|medium|high|xhigh|max))*)"
 _CURSORS_OWN = r"(?i)gpt-\d|o\d\b|claude-|gemini-|grok-|composer-|cursor-|(auto|default|fast)$"
 
-Listed = Callable[[Route], Collection[str]]  # The names in a provider's own list, or none if that is not known.
+# Gives the names in a provider's own list, or none if that is not known. The second argument is the name in question.
+Listed = Callable[[Route, str], Collection[str]]
 
 
 class Offer(NamedTuple):
@@ -91,7 +92,7 @@ def split_parameters(model: ModelName) -> tuple[ModelName, dict[str, str]]:
     return model.served_by(read_model_name(re.sub(r":[^:=]+=[^:]*", "", model.name), {})), parameters
 
 
-def _not_asked(route: Route) -> Collection[str]:
+def _not_asked(route: Route, name: str) -> Collection[str]:
     return ()
 
 
@@ -110,8 +111,8 @@ def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked) -> Choic
         raise _unserved(model.name, offer, listed)
     if maker := _added_maker(model.name, offer.routes):
         # A private chat must not leave for the cloud just because the user's own server is slow to list its models.
-        own = listed(main) if not main.provider.own_names else ()
-        is_mains = _is_among(model.name, own) or (main.is_own_server and not own)
+        own = listed(main, model.name) if not main.provider.own_names else ()
+        is_mains = is_among(model.name, own) or (main.is_own_server and not own)
         return _as_spelled(main if is_mains else maker, model)
     if offer.passes_any_name or _may_have(main, model, listed):
         return _as_spelled(main, model)
@@ -132,7 +133,7 @@ def default_name(offer: Offer, caller: Caller = Caller()) -> str:
 
 def offered(offer: Offer, listed: Listed = _not_asked) -> list[str]:
     """The names that a user can enter in a client. The first is the default."""
-    models = (route.label(name) for route in offer.routes.values() for name in route.models or listed(route))
+    models = (route.label(name) for route in offer.routes.values() for name in route.models or listed(route, ""))
     return list(dict.fromkeys((default_name(offer), *models, *offer.aliases)))
 
 
@@ -180,10 +181,10 @@ def _may_have(main: Route, model: ModelName, listed: Listed) -> bool:
     """A maker gets its own names. Any other provider gets all but Cursor's, and refuses for itself."""
     if pattern := main.provider.own_names:
         return "/" not in model.name and re.search(pattern, model.name, re.IGNORECASE) is not None
-    return not is_cursors_own(model) or _is_among(model.name, listed(main))
+    return not is_cursors_own(model) or is_among(model.name, listed(main, model.name))
 
 
-def _is_among(name: str, listed: Collection[str]) -> bool:
+def is_among(name: str, listed: Collection[str]) -> bool:
     """A tag such as Ollama's `:latest` does not count."""
     return name.lower().partition(":")[0] in {one.lower().partition(":")[0] for one in listed}
 

@@ -30,6 +30,7 @@ class Toolset(NamedTuple):
     offered: frozenset[str] = frozenset()  # The names of those that the model may call.
     client_names: Mapping[str, str] = {}  # Each tool's name at the client, by its name here.
     custom: frozenset[str] = frozenset()
+    renamed: Mapping[str, str] = {}  # The names that this family alone gets in another form.
 
 
 class Plan(NamedTuple):

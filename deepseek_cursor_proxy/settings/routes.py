@@ -52,7 +52,13 @@ def _check(offer: Offer, setting: str, name: str | None, instead_of: Route | Non
         route, model = names.named(name, offer)
     except ProxyError as error:
         raise SettingsError(f"`{setting}` does not work. {error.message}") from None
-    # A gateway takes any name, so a slip in another provider's prefix would end up here.
+    # A gateway takes any name, so a slip in another provider's prefix would end up there.
+    prefix, slash, _ = model.name.lower().partition("/")
+    others = [added for added in offer.routes if added and not prefix.startswith((f"{added}-", f"{added}ai"))]
+    if slash and not route.name and model.name not in route.models and (meant := nearest(prefix, others, cutoff=0.75)):
+        raise SettingsError(
+            f"`{setting}` would go to {route.title}, as there is no `{prefix}`. Did you mean `{meant}/`?"
+        )
     if route is instead_of and model.name not in route.models:
         raise SettingsError(
             f"`{setting}` would be answered by {route.title} itself. Name a model at another provider that is set up,"

@@ -47,6 +47,12 @@ class Cancellation:
             if self._wake:
                 self._wake()
 
+    def withdraw(self, reason: ProxyError) -> None:
+        """Let the request go on after all, if this is why it was to end."""
+        self.note_progress()
+        with self._lock:
+            self._reason = None if self._reason is reason else self._reason
+
     def check(self) -> None:
         if self._reason:
             raise self._reason

@@ -29,7 +29,7 @@ def planned(body, settings=None, caller=CALLER, note=ignore):
     body = json.dumps({"messages": [user()], **body}).encode() if isinstance(body, dict) else body
     backend = ChatBackend(settings, Limits())
     for connection in backend.connections.values():
-        connection.listed = lambda caller: ()  # These tests have no server to ask.
+        connection.listed = lambda caller, sought: ()  # These tests have no server to ask.
     return backend.choose(parse_request(body, settings, caller, note=note), NOTEBOOK, note)
 
 

@@ -137,7 +137,7 @@ class RetryPolicy:
 
         A provider that has never answered is more likely set up wrongly than down.
         """
-        has_answered = self._sending.connections[plan.route.name].has_answered
+        has_answered = any(self._sending.connections[one.route.name].has_answered for one in (plan, plan.other or plan))
         return bool(plan.request.stream and plan.request.mirror and has_answered)
 
 
@@ -167,6 +167,10 @@ def _output_of(attempt: Attempt, sending: Sending) -> Deltas:
                 yield delta
     except ProxyError as error:
         attempt.error, attempt.ended_at = _without_frames(error), time.monotonic()
+        # A stream that has been silent for all of `request_timeout` is an outage too, where a fallback can take over.
+        if error.code == "upstream_timeout" and plan.other and plan.request.stream and not reply.has_answer:
+            sending.cancellation.withdraw(error)
+            attempt.error = UpstreamError(error.message, status=error.status)
         sending.cancellation.check()
 
 
@@ -179,7 +183,7 @@ def _check_ending(finish: Delta, attempt: Attempt) -> None:
         check_room(finish.usage, attempt.body.get("max_tokens"), plan.route)
     prompt_tokens = (finish.usage or {}).get("prompt_tokens")
     if plan.window and type(prompt_tokens) is int and prompt_tokens >= NEARLY_FULL * plan.window:
-        reply.memo = reply.memo._replace(is_nearly_full=True)
+        reply.memo = reply.memo._replace(nearly_full=plan.window)
 
 
 def _ending(attempt: Attempt) -> Delta:

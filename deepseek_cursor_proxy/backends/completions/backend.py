@@ -1,7 +1,5 @@
 """The Chat Completions backend: chooses the route, the model and its thinking, and has the request answered."""
 
-from collections.abc import Collection
-
 from ...chat import EFFORTS, Caller, ChatRequest, Deltas, Memo, ModelName, Note, Thinking, ignore
 from ...errors import BadRequest, ProxyError, UpstreamError, config_command, counted
 from ...models import names
@@ -9,7 +7,7 @@ from ...models.families import Family, family_of
 from ...models.names import Choice, ModelInfo
 from ...models.plan import Plan
 from ...models.providers import DEEPSEEK
-from ...models.routes import Route, Routes
+from ...models.routes import Routes
 from ...outcome import Outcome
 from ...reasoning.stored import Notebook
 from ...settings.routes import offer_of
@@ -41,11 +39,7 @@ class ChatBackend:
         self.connections: dict[str, Connection] = _connections(self.offer.routes, settings.request_timeout + 5, earlier)
 
     def choose(self, request: ChatRequest, notebook: Notebook, note: Note = ignore) -> Plan:
-        caller, asked, offer = request.caller, request.model, self.offer
-
-        def listed(route: Route) -> Collection[str]:
-            return self.connections[route.name].listed(caller)
-
+        caller, asked, offer, listed = request.caller, request.model, self.offer, self._listed_for(request.caller)
         # Cursor's errands may come under its own names. They may hold a whole chat, so they follow that chat.
         is_errand = request.kind != "chat" and names.is_cursors_own(asked)
         if is_errand or not asked.name:
@@ -54,8 +48,10 @@ class ChatBackend:
             model = asked.served_by(model)
         else:
             route, model = names.choose(asked, names.shown_to(caller, offer), listed)
+        if request.kind == "subagent":
+            self._latest_chats.renew(notebook.scope, route.label(model.name))  # Its parent is still at work.
         if request.kind == "subagent" and route.subagent_model:
-            route, model = self._instead_of(model, route.subagent_model)
+            route, model = _instead_of(model, names.named(route.subagent_model, offer, listed))
         route.api_key_for(caller)  # This refuses a caller who may not use the route.
         plan = self._plan(request, Choice(route, model), note)
         if request.kind == "chat" and request.profile.runs_errands:
@@ -71,16 +67,19 @@ class ChatBackend:
         first = _with_marks(plan)
         if plan.route.fallback_model and (substitute := self._fallback_for(plan, outcome)):
             first = fallback.first_of(first, substitute, connection.diversions.get(notebook.scope))
+        chat = plan.label if plan.request.kind == "chat" and plan.request.profile.runs_errands else ""
         describer = None
         if any(message.parts for message in plan.messages):
             from .vision import Describer  # Most chats have no image, and the proxy starts sooner without it.
 
             describer = Describer(self._describer_for, notebook, sending)
         try:
+            self._latest_chats.renew(notebook.scope, chat, is_running=True)
             yield from answer(first, sending, [describer.fit_images] if describer else [])
         except UpstreamError as error:
             raise fallback.explained(error, outcome) from error.__cause__
         finally:
+            self._latest_chats.renew(notebook.scope, chat)
             if describer and outcome.answering:
                 describer.keep_notes()
             if plan.route.fallback_model:
@@ -120,14 +119,12 @@ class ChatBackend:
             plan = plan._replace(memo=Memo(maker=maker_of_details(plan)))
         return with_tools(plan, note)
 
-    def _instead_of(self, model: ModelName, setting: str) -> Choice:
-        """The model that a setting names, with the effort of the one that it replaces unless it has its own."""
-        route, other = names.named(setting, self.offer)
-        return Choice(route, other._replace(thinking=other.thinking.over(model.thinking)))
+    def _listed_for(self, caller: Caller) -> names.Listed:
+        return lambda route, sought: self.connections[route.name].listed(caller, sought)
 
     def _fallback_for(self, plan: Plan, outcome: Outcome) -> Plan | None:
         """The same chat, with its restored reasoning, as the fallback's host takes it."""
-        choice = self._instead_of(plan.request.model, plan.route.fallback_model)
+        choice = _instead_of(plan.request.model, names.named(plan.route.fallback_model, self.offer))
         if choice.route.refusal_for(plan.request.caller) or choice.route.label(choice.model.name) == plan.label:
             return None
         try:
@@ -145,8 +142,9 @@ class ChatBackend:
             return ""
         if not named and plan.route.provider is not DEEPSEEK:
             return f"to have images described, run {config_command('vision_model', 'MODEL')}"
-        route, model = self._instead_of(ModelName("", Thinking(enabled=False)), named or plan.route.label(names.FLASH))
         caller, profile = plan.request.caller, plan.request.profile
+        choice = names.named(named or plan.route.label(names.FLASH), self.offer, self._listed_for(caller))
+        route, model = _instead_of(ModelName("", Thinking(enabled=False)), choice)
         if refusal := route.refusal_for(caller):
             return f"vision_model cannot be used: {refusal.message}"
         # The user knows better than our table, except that Pro takes an image without seeing it or saying so.
@@ -170,6 +168,11 @@ def _connections(routes: Routes, timeout: float, earlier: ChatBackend | None) ->
     return connections
 
 
+def _instead_of(model: ModelName, choice: Choice) -> Choice:
+    """The model that a setting names, with the effort of the one that it replaces unless it has its own."""
+    return choice._replace(model=choice.model._replace(thinking=choice.model.thinking.over(model.thinking)))
+
+
 def _with_marks(plan: Plan) -> Plan:
     marks = (mark.partition(" ") for turn in plan.messages if turn.memo.marks for mark in turn.memo.marks)
     return plan._replace(marks=frozenset(word for word, _, label in marks if label == plan.label))
@@ -177,8 +180,8 @@ def _with_marks(plan: Plan) -> Plan:
 
 def _tell_if_nearly_full(plan: Plan, tell: Note) -> None:
     """The count comes when the thinking block is closed, so the step after the first such one says it."""
-    turns = (message.memo.is_nearly_full for message in reversed(plan.messages) if message.role == "assistant")
-    if next(turns, False) and not any(turns) and plan.window:
+    were_full = (turn.memo.nearly_full == plan.window for turn in reversed(plan.messages) if turn.role == "assistant")
+    if plan.window and next(were_full, False) and not any(were_full):
         tell(f"This chat has nearly filled the {plan.window:,} tokens that {plan.label} can read. Run /summarize soon.")
 
 

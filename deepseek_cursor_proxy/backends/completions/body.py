@@ -103,7 +103,10 @@ def _message_json(message: Message, plan: Plan) -> JsonObject | None:
     if message.calls:
         needs_json = provider.needs_json_arguments or WHOLE_CALLS in plan.marks
         calls = map(with_json_arguments, message.calls) if needs_json else message.calls
-        item["tool_calls"] = [Call(_call_id(id, plan), name, arguments).as_json() for id, name, arguments in calls]
+        item["tool_calls"] = [
+            Call(_call_id(id, plan), plan.tools.renamed.get(name, name), arguments).as_json()
+            for id, name, arguments in calls
+        ]
     if message.server_tool_calls and provider.hosted_tools:
         item["server_tool_calls"] = message.server_tool_calls
     if message.is_prefix:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...chat import Caller, Deltas, Note
 from ...errors import ProxyError, UpstreamError
 from ...models.families import Family
+from ...models.names import is_among
 from ...models.plan import Lesson, Plan
 from ...models.providers import DEEPSEEK
 from ...models.routes import Route
@@ -118,12 +119,14 @@ class Connection:
         usual = 0 if self.route.is_own_server and self.route.provider.is_own else family.window
         return self.lesson(model).window or self.models.get(model) or usual
 
-    def listed(self, caller: Caller) -> Collection[str]:
-        """The names that it lists. This waits for them only while it has listed none."""
+    def listed(self, caller: Caller, sought: str = "") -> Collection[str]:
+        """The names that it lists, or none if that is not known."""
         if self.route.refusal_for(caller):
             return ()
-        if not self.models:
-            self._read_models(self.route.api_key_for(caller))
+        # An own server may have been restarted with the sought model. Its chat must not leave because of an old list.
+        may_be_outdated = self.route.is_own_server and sought and not is_among(sought, self.models)
+        if not self.models or may_be_outdated:
+            return self.models if self._read_models(self.route.api_key_for(caller)) else ()
         self.ask_for_models(caller)
         return self.models
 
@@ -135,7 +138,7 @@ class Connection:
         if self.route.provider is DEEPSEEK:  # A gateway's balance may be in other units, or someone else's.
             self._in_background("balance", 0 if is_urgent else BALANCE_PAUSE, self._read_balance, caller)
 
-    def _in_background(self, question: str, pause: float, read: Callable[[str], None], caller: Caller) -> None:
+    def _in_background(self, question: str, pause: float, read: Callable[[str], object], caller: Caller) -> None:
         """A forwarded API key is kept only until the answer has come."""
         with self._lock:
             if time.time() - self._asked_at.get(question, 0) < pause or self.route.refusal_for(caller):
@@ -143,10 +146,12 @@ class Connection:
             self._asked_at[question] = time.time()
         threading.Thread(target=read, args=(self.route.api_key_for(caller),), daemon=True).start()
 
-    def _read_models(self, api_key: str) -> None:
+    def _read_models(self, api_key: str) -> bool:
         self._asked_at["models"] = time.time()
         with suppress(UpstreamError):
             self.models = self.models | enquiries.served_models(self.route, api_key, timeout=5)
+            return True
+        return False
 
     def _read_balance(self, api_key: str) -> None:
         try:

@@ -19,7 +19,9 @@ def with_chat_of(plan: Plan, substitute: Plan) -> Plan:
         messages = tuple(
             one._replace(reasoning=one.reasoning or "") if one.role == "assistant" else one for one in messages
         )
-    return substitute._replace(messages=messages, is_fallback=True, memo=substitute.memo._replace(is_by_fallback=True))
+    return substitute._replace(
+        messages=messages, is_fallback=True, memo=substitute.memo._replace(in_place_of=plan.label)
+    )
 
 
 def first_of(plan: Plan, substitute: Plan, diversion: Diversion | None) -> Plan:
@@ -34,7 +36,7 @@ def _is_fallbacks_round(plan: Plan) -> bool:
     """Whether the fallback made the last turn, and the user has typed nothing since."""
     for message in reversed(plan.messages):
         if message.role == "assistant" or (message.role == "user" and typed_words(message)):
-            return message.memo.is_by_fallback
+            return message.memo.in_place_of == plan.label
     return False
 
 

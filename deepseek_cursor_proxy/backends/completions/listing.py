@@ -30,7 +30,7 @@ def models(offer: Offer, connections: Connections, settings: Settings, caller: C
 
 
 def offered(offer: Offer, connections: Connections) -> list[str]:
-    return names.offered(offer, lambda route: connections[route.name].models if route.name in connections else ())
+    return names.offered(offer, lambda route, _: connections[route.name].models if route.name in connections else ())
 
 
 def look_around(connections: Connections) -> None:

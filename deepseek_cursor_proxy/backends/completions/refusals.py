@@ -181,8 +181,8 @@ def refusal(status: int, body: bytes, route: Route, retry_after: str | None = No
 def failure_in_reply(event: JsonObject, route: Route) -> UpstreamError | None:
     """An error under a 200. DeepSeek sends one when a request has queued for too long, and MiniMax sends most so."""
     if event.get("error"):
-        code = member(event, "error").get("code")
-        return _failure(code if type(code) is int and 400 <= code < 600 else 502, event, "", route)
+        status = as_text(member(event, "error").get("code"))
+        return _failure(int(status) if re.fullmatch("[45][0-9][0-9]", status) else 502, event, "", route)
     if code := member(event, "base_resp").get("status_code"):
         cause = route.provider.codes.get(as_text(code), "request" if code == _INVALID_PARAMETERS else "down")
         return _failure(_CAUSES[cause].status, {"base_resp": event["base_resp"]}, "", route)

@@ -20,10 +20,12 @@ _FLAVOURS = {"moonshot": moonshot_flavoured, "gemini": gemini_flavoured}
 def with_tools(plan: Plan, note: Note) -> Plan:
     request = plan.request
     taken = {tool.name for tool in request.tools}
-    names = {tool.name: legal_name(tool.name, taken, bool(plan.family.schemas)) for tool in request.tools}
+    names = {tool.name: legal_name(tool.name, taken) for tool in request.tools}
+    # The store and the plan's messages keep those names, so that a turn is found whichever model made it.
+    sent_names = {tool.name: legal_name(tool.name, taken, bool(plan.family.schemas)) for tool in request.tools}
     custom = frozenset(names[tool.name] for tool in request.tools if tool.is_custom)
     choice, allowed = _possible_choice(plan, note)
-    functions = {tool.name: _function(tool, names[tool.name], plan.family) for tool in request.tools}
+    functions = {tool.name: _function(tool, sent_names[tool.name], plan.family) for tool in request.tools}
     if not plan.family.takes_json_schema and any(tool.strict for tool in request.tools):
         # DeepSeek refuses `strict` in JSON mode, and on only some of the tools. So one tool decides for all.
         schemas = (function.get("parameters", {}) for function in functions.values())
@@ -40,7 +42,7 @@ def with_tools(plan: Plan, note: Note) -> Plan:
     definitions += [tool for tool in request.server_tools if tool.get("type") in own]
     if left_out := [as_text(tool.get("type"))[:64] for tool in request.server_tools if tool.get("type") not in own]:
         note(f"left out tools that only their maker can run: {', '.join(left_out[:10])}")
-    named = choice == "named" and {"type": "function", "function": {"name": names[request.forced_tool]}}
+    named = choice == "named" and {"type": "function", "function": {"name": sent_names[request.forced_tool]}}
     offered = () if choice == "none" else [request.forced_tool] if request.forced_tool else allowed
     tools = Toolset(
         tuple(definitions),
@@ -48,6 +50,7 @@ def with_tools(plan: Plan, note: Note) -> Plan:
         frozenset(names[name] for name in offered),
         {upstream: name for name, upstream in names.items()},
         custom,
+        {names[name]: sent for name, sent in sent_names.items() if sent != names[name]},
     )
     messages = tuple([_as_made(message, names, custom) if message.calls else message for message in plan.messages])
     return plan._replace(messages=messages, tools=tools)
@@ -66,6 +69,16 @@ def _possible_choice(plan: Plan, note: Note) -> tuple[str | None, frozenset[str]
         return "required", allowed
     note(f"{plan.label} cannot be forced to call a tool, so it is only offered one")
     return "auto", allowed
+
+
+def under_usual_names(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Iterator[Delta]:
+    """Takes back the names that only this family needs."""
+    usual = {sent: name for name, sent in plan.tools.renamed.items()}
+
+    def renamed(delta: Delta) -> Delta:
+        return delta._replace(calls=tuple(one._replace(name=usual.get(one.name, one.name)) for one in delta.calls))
+
+    return map(renamed, deltas) if usual else deltas
 
 
 def only_first_call(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Iterator[Delta]:

@@ -60,9 +60,13 @@ class Describer:
         self._texts: dict[str, str] = {}  # By place. They last from one attempt to the next, and so do these:
         self._checked: dict[tuple[str, str, bool], Image | str] = {}
         self._unkept: dict[str, str] = {}
+        self._in_outage: set[str] = set()  # The places whose description met a fault that may pass, at no cost.
 
     def fit_images(self, plan: Plan, outcome: Outcome) -> Plan:
         spots = list(_spots(plan.messages))
+        if not outcome.answering:  # No model has read their notes yet, and the outage may be over.
+            self._texts = {place: text for place, text in self._texts.items() if place not in self._in_outage}
+            self._in_outage.clear()
         sees = names.can_see(plan.model, plan.family, plan.route) and BLIND not in plan.marks
         limit = plan.lesson.max_images if sees else 0
         first_seen = 0 if limit is None else max(len(spots) - limit, 0)
@@ -106,6 +110,7 @@ class Describer:
                 checked = self._as_sent(spot, describer)
                 note = checked if isinstance(checked, str) else IMAGE_NOTE
             self._texts[spot.place] = note or known[spot.name]
+            self._unkept.pop(spot.place, None)
             if note != known.get(spot.place, ""):
                 self._unkept[spot.place] = note
 
@@ -135,6 +140,8 @@ class Describer:
                 raise UpstreamError("it gave no whole answer")
         except ProxyError as error:
             self._sending.cancellation.check()
+            if isinstance(error, UpstreamError) and error.transient and not any(one.is_billed for one in own.attempts):
+                self._in_outage.add(spot.place)
             request.note(f"{describer.label} (vision_model) could not describe an image: {error.message}")
             return ""
         finally:

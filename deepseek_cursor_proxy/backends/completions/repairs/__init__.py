@@ -10,7 +10,7 @@ from ....chat import Delta
 from ....models.plan import Plan
 from ....outcome import Attempt, Outcome
 from ..body import think_as_learned
-from ..tools import only_first_call, require_call
+from ..tools import only_first_call, require_call, under_usual_names
 from . import context, loops, markup, outages, refused
 from .retry import Retry
 
@@ -22,7 +22,13 @@ After = Callable[[Attempt, Outcome], Retry | None]
 BEFORE: tuple[Before, ...] = (think_as_learned, context.keep_cut, loops.drop_repeats)
 
 # While the model answers, a row may change its deltas, or end the attempt by raising an UpstreamError.
-DURING: tuple[During, ...] = (loops.stop_at_loop, markup.recover_leaked_calls, only_first_call, require_call)
+DURING: tuple[During, ...] = (
+    loops.stop_at_loop,
+    markup.recover_leaked_calls,
+    under_usual_names,
+    only_first_call,
+    require_call,
+)
 
 # After an error, or a finish without an answer, a row may propose a Retry. The first that is granted is made.
 # It starts from `attempt.base_plan`. New `parameters` last for this request, `marked()` for this chat, and a `lesson`
@@ -46,4 +52,11 @@ AFTER: tuple[After, ...] = (
 )
 
 # `repair_replies: false` leaves these on, because they only do what the client or the settings ask for.
-ALWAYS = {only_first_call, require_call, outages.switch_at_once, outages.wait_out_fault, outages.fall_back}
+ALWAYS = {
+    under_usual_names,
+    only_first_call,
+    require_call,
+    outages.switch_at_once,
+    outages.wait_out_fault,
+    outages.fall_back,
+}

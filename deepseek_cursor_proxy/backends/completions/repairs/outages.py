@@ -26,10 +26,14 @@ def wait_out_fault(attempt: Attempt, outcome: Outcome) -> Retry | None:
 
 
 def switch_at_once(attempt: Attempt, outcome: Outcome) -> Retry | None:
-    """Skip the wait if the fallback has been tried, so that the two take turns, or if one billed attempt is left."""
+    """Skip the wait if the fallback has been tried, if one billed attempt is left, or after a timeout."""
     has_tried_fallback = any(one.plan.is_fallback for one in outcome.attempts)
     is_last_chance = sum(one.is_billed for one in outcome.attempts) >= MAX_BILLED - 1
-    return fall_back(attempt, outcome) if has_tried_fallback or is_last_chance else None
+    others = (one for one in outcome.attempts if one.plan.is_fallback != attempt.plan.is_fallback)
+    if any(one.failure and one.ended_at + one.failure.retry_after > attempt.ended_at for one in others):
+        return None  # The other has asked for a pause, which this one may not need.
+    is_due = has_tried_fallback or is_last_chance or (attempt.error and attempt.error.status == 504)
+    return fall_back(attempt, outcome) if is_due else None
 
 
 def fall_back(attempt: Attempt, outcome: Outcome) -> Retry | None:

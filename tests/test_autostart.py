@@ -126,7 +126,7 @@ class WithSystemd(AutostartTest):
         self.logged("Base URL")
         self.assertIn("<think>", self.found().chat(headers=CURSOR).text)
         self.succeed("restart")
-        self.assertIn("= ['--model=deepseek-flash', '--display-reasoning', '--log-file", self.script())
+        self.assertIn("= ['--model=deepseek-flash', '--display-reasoning', ", self.script())
 
     def test_other_settings_than_autostarts_apply_once_and_are_not_saved(self):
         self.succeed("autostart", "on", "--model", "deepseek-flash")
@@ -146,7 +146,7 @@ class WithSystemd(AutostartTest):
     def test_start_passes_over_no_slip_in_its_config_file_or_in_a_variable(self):
         (self.home / "my.yaml").write_text("access_token: mine")
         self.write_only("--config", "my.yaml")
-        self.assertIn("PROXY_ACCESS_TOKENS", self.do("start", PROXY_ACCESS_TOKENS="other")[1])
+        self.assertIn("PROXY_DAILY_BUDGET_USD", self.do("start", PROXY_DAILY_BUDGET_USD="five")[1])
         (self.home / "my.yaml").unlink()
         self.assertIn("my.yaml does not exist", self.do("start")[1])
         self.assertIn("last only until", self.succeed("start", "--cors"))

@@ -112,7 +112,7 @@ class AsTyped(ProxyTest):
 
 class Starting(ProxyTest):
     def test_the_first_run_says_what_to_put_into_cursor(self):
-        proxy = self.launch()
+        proxy = self.launch("--provider", "deepseek")
         proxy.wait_for(rf"(?s)Status.*deepseek-v4-pro, deepseek-flash.*DeepSeek API key.*:{proxy.port}/v1")
         self.assertIn("# port: 9000", self.store.with_name("config.yaml").read_text(encoding="utf-8"))
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from unittest import mock
 
 from deepseek_cursor_proxy import __version__
 from deepseek_cursor_proxy.errors import SetupError
@@ -92,6 +93,12 @@ class StatusAndStop(CommandTest):
         answer = proxy.begin(user(), until="R1")
         self.assertRegex(self.do("stop")[1], "Waiting for 1 running.*\n.* has stopped")
         self.assertEqual((answer.finish().is_done, proxy.wait(), self.run_files()), (True, 0, []))
+
+    def test_a_proxy_that_does_not_stop_is_not_called_stopped(self):
+        self.findable()
+        with mock.patch("deepseek_cursor_proxy.cli.running._STOP_SECONDS", 0):
+            status, output = self.do("stop")
+        self.assertEqual((status, "has not stopped yet" in output), (1, True))
 
     def test_only_the_secret_stops_it(self):
         self.start()

@@ -185,6 +185,21 @@ class Findings(DoctorTest):
             self.addCleanup(server.close)
             self.assertIn(words, self.doctor(ngrok_url=server.url, key=""))
 
+    def test_a_provider_that_cannot_be_reached_is_asked_nothing_more(self):
+        output = self.doctor(base_url=f"http://127.0.0.1:{loopback.free_port()}")
+        self.assertRegex(output, r"FAIL +DeepSeek +Cannot reach.*\n1 check failed")
+
+    def test_a_typed_key_with_a_space(self):
+        self.assertRegex(self.doctor(key="sk-two 1234x"), r"FAIL +API key +The key has a space")
+
+    def test_an_own_server_needs_no_key_and_may_list_no_models(self):
+        server = loopback.Server(lambda handler: handler.reply(200, {"data": []}))
+        self.addCleanup(server.close)
+        with mock.patch("deepseek_cursor_proxy.cli.doctor.prove", return_value=[]):
+            output = self.doctor(provider="vllm", base_url=server.url, model="mine")
+        self.assertRegex(output, r"API key +it needs none\n.*needs the token.*\nok +Model +vLLM does not list mine")
+        self.assertFalse(self.asking.called)
+
     def test_a_wrong_key(self):
         self.assertRegex(self.doctor(key="sk-wrong-key"), r"FAIL +API key.*Check the DeepSeek")
 

@@ -64,6 +64,8 @@ class Terminal:
         return self.process.wait(60)
 
     def close(self):
+        with suppress(subprocess.TimeoutExpired):
+            self.interrupt()  # A process that is killed saves no record of its coverage.
         self.process.kill()
         self.process.wait()
         self._reader.join()
@@ -292,6 +294,26 @@ class Setup(CommandTest):
         self.last_questions(terminal)
         terminal.expect("The public URL does not work. ngrok's authtoken is wrong.*Your answers are saved")
         self.assertEqual((terminal.process.wait(60), len(self.settings())), (1, 1))
+
+    def test_an_allowance_that_is_used_up_is_named_without_a_long_wait(self):
+        edge = Edge(self)
+        edge.ngrok_error = "ERR_NGROK_725"
+        self.install(plan="ok")
+        terminal = self.up_to_the_tunnel(NGROK_AUTHTOKEN="mine", **edge.variables)
+        terminal.answer("Which one")
+        self.last_questions(terminal)
+        terminal.expect("The public URL does not work.*allowance is used up")
+
+    def test_an_authtoken_that_ngrok_does_not_take_changes_nothing(self):
+        self.install()
+        terminal = self.up_to_the_tunnel()
+        terminal.answer("Which one")
+        terminal.answer("Authtoken", "?")
+        terminal.answer("Authtoken", TOKEN)
+        (self.home / "bin" / "ngrok").write_text("#!/bin/sh\necho No.; exit 1")
+        self.last_questions(terminal)
+        terminal.expect("ngrok did not take the authtoken, so nothing was changed: No.")
+        self.assertEqual((terminal.process.wait(60), self.config.exists()), (1, False))
 
     def test_ctrl_c_at_a_question_leaves_nothing_behind(self):
         self.install()

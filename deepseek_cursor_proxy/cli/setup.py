@@ -183,7 +183,9 @@ def _prove(run: Running) -> None:
                 return
             except (CheckFailed, UpstreamError) as error:
                 problem = str(error)
-        if tunnel.get("state", "failed") == "failed" or tunnel.get("is_used_up") or time.monotonic() > deadline:
+                if PROGRAMS[tunnel["kind"]].is_used_up(tunnel["url"]):  # No wait would help.
+                    deadline = 0
+        if tunnel.get("state", "failed") == "failed" or time.monotonic() > deadline:
             raise CheckFailed(f"The public URL does not work. {problem or 'The tunnel has given none yet.'}")
         time.sleep(2 if tunnel.get("url") else 0.1)
 

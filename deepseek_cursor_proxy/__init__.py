@@ -3,4 +3,4 @@
 Every module here is internal. docs/how-it-works.md follows one request through them.
 """
 
-__version__ = "1.2.0"
+__version__ = "2.0.0"

@@ -13,8 +13,7 @@ from deepseek_cursor_proxy.clients.profiles import UNKNOWN
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError, SetupError
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
 from deepseek_cursor_proxy.usage import ledger
-from deepseek_cursor_proxy.usage.costs import Charge, read_usage
-from deepseek_cursor_proxy.usage.prices import Prices, Tokens
+from deepseek_cursor_proxy.usage.costs import Charge, Prices, Tokens, read_usage
 
 from .support.accounts import AccountsTest, add_day, days_ago, usage
 from .support.client import CURSOR, KEY, OUTSIDE, assistant, result, system, user

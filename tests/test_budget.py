@@ -9,7 +9,7 @@ from contextlib import closing
 from deepseek_cursor_proxy.errors import ProxyError
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 from deepseek_cursor_proxy.usage.budget import check_price
-from deepseek_cursor_proxy.usage.prices import Prices
+from deepseek_cursor_proxy.usage.costs import Prices
 
 from .support.accounts import AccountsTest, add_day, days_ago, usage
 from .support.bridge import CURSOR_KEY

@@ -10,7 +10,7 @@ from deepseek_cursor_proxy.errors import BadRequest
 from deepseek_cursor_proxy.models.families import FAMILIES, family_of
 from deepseek_cursor_proxy.models.providers import PROVIDERS
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
-from deepseek_cursor_proxy.usage.prices import Prices
+from deepseek_cursor_proxy.usage.costs import Prices
 
 from .support import makers
 from .support.client import CURSOR, KEY, assistant, result, system, tool, user

@@ -9,7 +9,7 @@ from deepseek_cursor_proxy.chat import Caller
 from deepseek_cursor_proxy.errors import SettingsError
 from deepseek_cursor_proxy.settings.routes import routes_of
 from deepseek_cursor_proxy.settings.schema import Settings
-from deepseek_cursor_proxy.usage.prices import Prices, Tokens
+from deepseek_cursor_proxy.usage.costs import Prices, Tokens
 
 MILLION_OUT = Tokens(output=1_000_000)
 RATE = {"cache_hit": 1, "cache_miss": 2, "output": 3}

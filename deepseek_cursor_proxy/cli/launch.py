@@ -11,7 +11,7 @@ from ..settings.routes import offer_of
 from ..settings.schema import Settings, declaration_of
 from ..system.invocation import PROGRAM_VARIABLE
 from ..system.processes import path_folders
-from ..usage.prices import Prices
+from ..usage.costs import Prices
 from .arguments import spelled
 
 # Variables that are no settings, but that the proxy or its helpers read.

@@ -10,9 +10,8 @@ from ..store import Database, StoreUnavailable
 from ..system.jsontext import JsonObject
 from ..system.terminal import printable, say, say_json
 from ..usage.caches import CAUSES, KINDS
-from ..usage.costs import dollars
+from ..usage.costs import Prices, dollars
 from ..usage.ledger import Ledger
-from ..usage.prices import Prices
 
 _LISTED_CHATS = 20
 _DAY_COUNTS = {

@@ -22,7 +22,7 @@ from .schema import (
     Settings,
     default_file,
 )
-from .slips import checked_declaration as checked_declaration
+from .slips import checked_declaration
 
 log = logging.getLogger(__name__)
 

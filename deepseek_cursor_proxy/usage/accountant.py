@@ -21,9 +21,8 @@ from ..system.jsontext import JsonObject, as_text, parse_object, to_text, utf8
 from ..system.terminal import UNCUT, printable, redact, shortened
 from .budget import Budget, check_price
 from .caches import KINDS, Chats, loss_of, title_of
-from .costs import charge_of, dollars, total
+from .costs import Prices, Tokens, charge_of, dollars, total
 from .ledger import Ledger, Tally
-from .prices import Prices, Tokens
 from .traces import reply_json, write_trace
 
 log = logging.getLogger(__name__)

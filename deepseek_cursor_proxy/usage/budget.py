@@ -8,9 +8,8 @@ from ..errors import ProxyError, command, config_command
 from ..models.plan import Plan
 from ..models.providers import CURSOR
 from ..store import StoreUnavailable
-from .costs import Prices, dollars
+from .costs import Prices, dollars, is_subscription
 from .ledger import Ledger
-from .prices import is_subscription
 
 log = logging.getLogger(__name__)
 

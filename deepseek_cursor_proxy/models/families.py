@@ -1,6 +1,6 @@
 """The table of families: what one maker's models can do, and what they refuse. Adding a family is one row.
 
-The model's name chooses the row, at any provider. docs/models.md says what each row rests on.
+The model's name chooses the row, at any provider. docs/tested.md says what each row rests on.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The replies in the store, and the fingerprints under which they are found. docs/store.md describes the tables."""
+"""The replies in the store, and the fingerprints under which they are found."""
 
 import logging
 import sqlite3

@@ -1,4 +1,4 @@
-"""Sizes and waits that no setting changes. docs/security.md lists them for users."""
+"""Sizes and waits that no setting changes."""
 
 import time
 from collections.abc import Callable

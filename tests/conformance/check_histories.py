@@ -7,19 +7,31 @@ from deepseek_cursor_proxy.clients.history import NO_RESULT
 
 from ..support import messy
 from ..support.client import chat_body, tool, user
+from ..support.deepseek import Say, call
 from .validator import ConformanceTest, prompt_of
 
 CASES = int(os.environ.get("HISTORY_CASES", 2000))
 
 
+def obey(handler, request):
+    """An answer without a call is an error where `tool_choice` demands one."""
+    calls = [call(offered["function"]["name"]) for offered in request.get("tools", ())[:1]]
+    Say(text="Done.", calls=calls)(handler, request)
+
+
 class Histories(ConformanceTest):
+    def setUp(self):
+        super().setUp()
+        self.deepseek.otherwise = obey
+        aliases = {"gpt-5.4": "deepseek-v4-pro", "claude-x": "deepseek-v4-pro"}
+        self.start(provider="deepseek", missing_reasoning_strategy="recover", model_aliases=aliases)
+
     def prompt(self, body, seed):
         answer = self.client.post(body)
         self.assertIsNone(answer.error, f"seed {seed}: {body}")
         return prompt_of(self.deepseek.requests.pop())
 
     def test_messy_histories_are_accepted_whole_and_keep_their_prefix(self):
-        self.start(missing_reasoning_strategy="recover")
         late_results = 0
         for seed in range(CASES):
             chat = messy.Conversation(random.Random(seed))
@@ -37,7 +49,6 @@ class Histories(ConformanceTest):
         self.assertLess(late_results, CASES / 20)
 
     def test_a_request_with_wrong_types_is_refused_here_or_accepted_there(self):
-        self.start(missing_reasoning_strategy="recover")
         accepted = 0
         for seed in range(CASES):
             rng = random.Random(seed)

@@ -66,6 +66,13 @@ class BaseUrl(NoticesTest):
         self.arrive_by("mine")
         self.assertEqual(self.words(), "Ready")
 
+    def test_cursors_arrival_is_written_down_while_the_proxy_runs(self):
+        self.start({"tidy_interval": 0.01})
+        self.arrive_by("one")
+        note = self.store.with_name(f"{self.store.name}.cursor-0")
+        eventually(note.exists)
+        self.assertIn("one.example", note.read_text(encoding="utf-8"))
+
     def test_a_damaged_note_of_the_last_arrival_is_ignored(self):
         self.start()
         self.store.with_name(f"{self.store.name}.cursor-0").write_text('{"at": "x"}')

@@ -14,7 +14,8 @@ from ..settings.schema import Settings
 from ..store import Database, StoreUnavailable
 from ..system.files import beside
 from ..system.limits import Limits
-from ..usage.accountant import Accountant, Activity
+from ..usage.accountant import Accountant
+from ..usage.activity import Activity
 from ..usage.ledger import Ledger
 from .access import Gate
 from .handler import Handler
@@ -93,6 +94,7 @@ class Proxy:
             self._tidy()
 
     def _tidy(self) -> None:
+        self.activity.save_arrival()
         service, now = self.service, self._limits.clock()
         max_age, max_rows = _loosest_bounds([service.settings, *(one for one, until in self._earlier if now < until)])
         with suppress(StoreUnavailable):  # Requests report it, and the next round tries again.

@@ -1,115 +1,27 @@
-"""Takes each finished Outcome to the log, the totals, the trace folder and the status page's record of this run."""
+"""Works out what each finished request has cost, and gives that to the totals, the log and the status page."""
 
-import json
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
 
 from ..chat import Caller, Profile
 from ..clients.profiles import CURSOR
-from ..errors import ProxyError, SetupError, UpstreamError
+from ..errors import ProxyError, SetupError
 from ..models.plan import Plan
-from ..models.routes import Route
 from ..outcome import Attempt, Outcome
 from ..settings.schema import Settings
-from ..system.files import replace_private
-from ..system.jsontext import JsonObject, as_text, parse_object, to_text, utf8
-from ..system.terminal import UNCUT, printable, redact, shortened
-from .budget import Budget, check_price
-from .caches import KINDS, Chats, loss_of, title_of
+from ..system.jsontext import JsonObject, utf8
+from ..system.terminal import printable, redact, shortened
+from . import traces
+from .activity import Activity, Arrival
+from .budget import Budget
+from .caches import KINDS, loss_of, title_of
 from .costs import Prices, Tokens, charge_of, dollars, total
 from .ledger import Ledger, Tally
-from .traces import reply_json, write_trace
 
 log = logging.getLogger(__name__)
 
 _MAX_SUBJECT_CHARS = 250
 _MAX_REMARK_CHARS = 5000
-_MAX_NOTICE_CHARS = 800
-_ARRIVAL_PRECISION = 60  # In seconds. Its file is not written more often, unless the address changes.
-_PROVIDERS_CAUSES = ("key", "money", "quota", "address", "model", "down", "rate")  # Any chat there would meet these.
-_ACCESS_CODES = ("access_denied", "missing_api_key", "invalid_api_key")
-# Stop is no failure. The others have notices of their own, which stand for exactly as long as they are true.
-_UNNOTED_CODES = ("client_left", "daily_budget", "store_unavailable", "shutting_down")
-
-
-class Party(NamedTuple):
-    """Whose failure it is. Each party has only its latest."""
-
-    kind: str  # "provider", "callers" or "chats".
-    name: str = ""  # A provider's is that of its route. The callers are "local" or "outside".
-
-
-class Failure(NamedTuple):
-    cause: str  # server/status/notices.py has the words for each.
-    message: str
-    at: float
-    origin: str  # That of the caller who met it.
-    route: Route | None = None  # It is set for a provider's, and so is the model's label.
-    label: str = ""
-
-
-class Arrival(NamedTuple):
-    at: float = 0
-    origin: str = ""  # The scheme and host by which the request came from outside.
-
-
-class Activity:
-    """What this run of the proxy has seen, for the status page. It outlives a change of the settings."""
-
-    def __init__(self, ledger: Ledger, arrival_file: Path) -> None:
-        self.chats = Chats(ledger)
-        self.running: dict[Outcome, None] = {}  # A set that keeps its order.
-        self.recent: deque[JsonObject] = deque(maxlen=50)  # Newest first.
-        self.last_from_cursor: JsonObject | None = None
-        self.failures: dict[Party, Failure] = {}
-        self.tunnel_state: Callable[[], JsonObject] = dict  # The state is empty until a tunnel is started.
-        self.settings_problem = ""  # Why the config file, as it is now, does not apply.
-        self.arrival = self._written_arrival = _read_arrival(arrival_file)  # Cursor's last.
-        self._arrival_file = arrival_file
-
-    def note_arrival(self, arrival: Arrival) -> None:
-        """It is kept in a file, so that after a restart the proxy knows whether Cursor has its present address."""
-        self.arrival, written = arrival, self._written_arrival
-        if arrival.origin != written.origin or arrival.at - written.at > _ARRIVAL_PRECISION:
-            self._written_arrival = arrival
-            with suppress(OSError):
-                replace_private(self._arrival_file, json.dumps(arrival._asdict()).encode())
-
-    def note_ending(self, outcome: Outcome, shown: Callable[[str], str], now: float) -> None:
-        """A failure is over once a request that began after it has got further."""
-        origin, callers = outcome.caller.origin, Party("callers", "local" if outcome.caller.is_local else "outside")
-        if outcome.plan:
-            self._end(callers, outcome)
-        if not outcome.error:
-            self._end(Party("chats"), outcome)
-
-        # The last attempt at each provider counts, so one that has failed is named although its fallback answered.
-        for name, attempt in {one.plan.route.name: one for one in (*outcome.asides, *outcome.attempts)}.items():
-            failure, plan = attempt.failure, attempt.plan
-            if failure and failure.cause in _PROVIDERS_CAUSES:
-                noted = Failure(failure.cause, shown(failure.message), now, origin, plan.route, plan.label)
-                self.failures[Party("provider", name)] = noted
-            elif attempt.reply.has_started:
-                self._end(Party("provider", name), outcome)
-
-        if outcome.error and (cause := _cause_of(outcome.error, outcome)):
-            party = callers if cause in ("path", "access") else Party("chats")
-            self.failures[party] = Failure(cause, shown(outcome.error.message), now, origin)
-
-    def forget_refusals(self) -> None:
-        """What the proxy refused under the earlier settings may work under the new ones."""
-        for party, failure in self.failures.copy().items():
-            if failure.cause in ("access", "refused"):
-                self.failures.pop(party, None)
-
-    def _end(self, party: Party, outcome: Outcome) -> None:
-        if (failure := self.failures.get(party)) and failure.at <= outcome.started_at:
-            self.failures.pop(party, None)
 
 
 class Accountant:
@@ -122,7 +34,7 @@ class Accountant:
         self.keeps_bodies = settings.verbose or bool(settings.trace_dir)
         self._settings = settings
         self._secrets = settings.secrets
-        self._budget = Budget(settings.daily_budget_usd, ledger) if settings.daily_budget_usd else None
+        self._budget = Budget(settings.daily_budget_usd, ledger, self.prices) if settings.daily_budget_usd else None
         if settings.trace_dir:
             try:
                 settings.trace_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -131,7 +43,8 @@ class Accountant:
 
     def begin(self, path: str, caller: Caller, profile: Profile) -> Outcome:
         outcome = Outcome(path, caller, profile, self.ledger.clock())
-        outcome.check_budget = self.check_budget
+        if self._budget:
+            outcome.check_budget = self._budget.check
         self.activity.running[outcome] = None
         return outcome
 
@@ -139,12 +52,7 @@ class Accountant:
         """Some clients can be told only by their prompt, so this follows the reading of the body."""
         outcome.profile = profile
         if profile == CURSOR:
-            self.activity.note_arrival(Arrival(outcome.started_at, outcome.caller.origin))
-
-    def check_budget(self, plan: Plan) -> None:
-        if self._budget:
-            check_price(plan, self.prices)
-            self._budget.check()
+            self.activity.arrival = Arrival(outcome.started_at, outcome.caller.origin)
 
     def running(self) -> list[JsonObject]:
         """The answers in progress, newest first."""
@@ -158,22 +66,28 @@ class Accountant:
         self.record(outcome)
 
     def record(self, outcome: Outcome) -> None:
-        seconds, activity = time.monotonic() - outcome.started_monotonic, self.activity
+        seconds, secrets = time.monotonic() - outcome.started_monotonic, self._secrets_of(outcome)
         tallies = self._tallies(outcome)
-        for tally in tallies if outcome.is_chat else ():
-            self.ledger.add(tally)
+        if outcome.is_chat:
+            for tally in tallies:
+                self.ledger.add(tally)
 
         remarks = self._shown("; ".join(outcome.remarks()), outcome, _MAX_REMARK_CHARS)
         row = self._heading(outcome) | _figures(outcome, tallies) | {"seconds": seconds, "remarks": remarks}
-        activity.note_ending(outcome, lambda text: self._shown(text, outcome, _MAX_NOTICE_CHARS), self.ledger.clock())
+        activity = self.activity
+        # Most requests neither meet a failure nor have one to end.
+        if activity.failures or outcome.error or any(one.error for one in (*outcome.asides, *outcome.attempts)):
+            activity.note_ending(outcome, secrets, self.ledger.clock())
         activity.running.pop(outcome, None)
         activity.recent.appendleft(row)
         if outcome.profile == CURSOR:
             activity.last_from_cursor = row
 
-        self._write_trace(outcome, seconds)
+        if outcome.body and self._settings.trace_dir:
+            traces.write(outcome, self._settings.trace_dir, seconds, secrets)
         log.log(logging.WARNING if outcome.ending in ("failed", "refused") else logging.INFO, "%s", _line(outcome, row))
-        self._log_bodies(outcome)
+        if outcome.body and self._settings.verbose:
+            traces.log_bodies(outcome, secrets)
         if self._budget:
             self._budget.warn_if_near()
 
@@ -254,48 +168,11 @@ class Accountant:
         key = outcome.caller.presented_key
         return self._secrets if key.isalpha() and len(key) < 16 else (key, *self._secrets)
 
-    def _write_trace(self, outcome: Outcome, seconds: float) -> None:
-        if self._settings.trace_dir and outcome.body:
-            try:
-                write_trace(outcome, self._settings.trace_dir, seconds, self._secrets_of(outcome))
-            except (OSError, RecursionError) as error:
-                log.warning("Cannot write this request's trace: %s.", error)
-
-    def _log_bodies(self, outcome: Outcome) -> None:
-        if self._settings.verbose and outcome.body:
-            secrets = self._secrets_of(outcome)
-            log.info("  request: %s", redact(outcome.body.decode(errors="replace"), secrets), extra=UNCUT)
-            if outcome.sent:
-                log.info("  upstream request: %s", redact(to_text(outcome.sent.body), secrets), extra=UNCUT)
-            log.info("  reply: %s", redact(to_text(reply_json(outcome)), secrets), extra=UNCUT)
-
 
 def _plan_of(outcome: Outcome) -> Plan | None:
     """That of the model which answered, or else which was asked last, or else which the user chose."""
     last = outcome.answering or outcome.sent
     return last.plan if last else outcome.plan
-
-
-def _cause_of(error: ProxyError, outcome: Outcome) -> str:
-    """The cause of a failure that is not a provider's. It is "" if the failure needs no notice."""
-    if error.code == "not_found" and outcome.path.rstrip("/").endswith(("/completions", "/models")):
-        return "path"  # Any other path is more likely a scanner's.
-    if not outcome.is_chat or error.code in _UNNOTED_CODES:
-        return ""
-    if isinstance(error, UpstreamError) and error.cause in ("context", "filter"):
-        return error.cause
-    if isinstance(error, UpstreamError) and error.cause in _PROVIDERS_CAUSES and outcome.attempts:
-        return ""
-    if error.code in _ACCESS_CODES:
-        return "access"
-    return "reasoning" if error.status == 409 and outcome.ending == "refused" else outcome.ending
-
-
-def _read_arrival(path: Path) -> Arrival:
-    with suppress(OSError, TypeError, ValueError, KeyError):
-        saved = parse_object(path.read_text(encoding="utf-8"))
-        return Arrival(float(saved["at"]), as_text(saved["origin"]))
-    return Arrival()
 
 
 def _progress(outcome: Outcome) -> JsonObject:

@@ -19,12 +19,14 @@ WARNING_SHARE = 0.8
 class Budget:
     """Refuses new requests once today's cost has reached the limit. It never touches a running answer."""
 
-    def __init__(self, limit_usd: float, ledger: Ledger) -> None:
+    def __init__(self, limit_usd: float, ledger: Ledger, prices: Prices) -> None:
         self._limit = limit_usd
         self._ledger = ledger
+        self._prices = prices
         self._warned_on = ""
 
-    def check(self) -> None:
+    def check(self, plan: Plan) -> None:
+        check_price(plan, self._prices)
         try:
             spent = self._ledger.spent_today()
         except StoreUnavailable as error:

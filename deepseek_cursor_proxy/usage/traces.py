@@ -1,6 +1,7 @@
-"""A request's trace: what the client sent, what the backend got, and what it replied."""
+"""What the client sent, what the backend got, and what it replied: as a trace's file, or in the verbose log."""
 
 import json
+import logging
 import secrets
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -8,11 +9,20 @@ from pathlib import Path
 
 from ..outcome import Outcome
 from ..system.files import create_private
-from ..system.jsontext import JsonObject, parse_object, utf8
-from ..system.terminal import redact
+from ..system.jsontext import JsonObject, parse_object, to_text, utf8
+from ..system.terminal import UNCUT, redact
+
+log = logging.getLogger(__name__)
 
 
-def reply_json(outcome: Outcome) -> JsonObject | None:
+def log_bodies(outcome: Outcome, api_keys: Sequence[str]) -> None:
+    log.info("  request: %s", redact(outcome.body.decode(errors="replace"), api_keys), extra=UNCUT)
+    if outcome.sent:
+        log.info("  upstream request: %s", redact(to_text(outcome.sent.body), api_keys), extra=UNCUT)
+    log.info("  reply: %s", redact(to_text(_reply_json(outcome)), api_keys), extra=UNCUT)
+
+
+def _reply_json(outcome: Outcome) -> JsonObject | None:
     if not outcome.answering:
         return None
     reply = outcome.answering.reply
@@ -26,7 +36,7 @@ def reply_json(outcome: Outcome) -> JsonObject | None:
     }
 
 
-def write_trace(outcome: Outcome, folder: Path, seconds: float, api_keys: Sequence[str]) -> None:
+def write(outcome: Outcome, folder: Path, seconds: float, api_keys: Sequence[str]) -> None:
     started = datetime.fromtimestamp(outcome.started_at, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
     body, sent = outcome.body.decode(errors="replace"), outcome.sent.body if outcome.sent else {}
     # A repair may move messages, so each turn is given by its index in what the backend got, and by its calls.
@@ -48,12 +58,15 @@ def write_trace(outcome: Outcome, folder: Path, seconds: float, api_keys: Sequen
         "turns": turns,
         "request": parse_object(body) or body,
         "upstream_request": sent or None,
-        "reply": reply_json(outcome),
+        "reply": _reply_json(outcome),
     }
     # A client may send a stand-in such as 123456, and a chat that has this number means something else by it.
     unmistakable = [key for key in api_keys if len(key) >= 16 or not key.isalnum()]
-    text = json.dumps(_redacted(trace, unmistakable), ensure_ascii=False, indent=1)
-    create_private(folder / f"{started.replace(':', '')}-{secrets.token_hex(3)}.json", utf8(text))
+    try:
+        text = json.dumps(_redacted(trace, unmistakable), ensure_ascii=False, indent=1)
+        create_private(folder / f"{started.replace(':', '')}-{secrets.token_hex(3)}.json", utf8(text))
+    except (OSError, RecursionError) as error:
+        log.warning("Cannot write this request's trace: %s.", error)
 
 
 def _redacted(value: object, api_keys: Sequence[str]) -> object:

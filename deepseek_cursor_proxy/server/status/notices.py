@@ -10,7 +10,7 @@ from ...models.routes import Route
 from ...settings.routes import routes_of
 from ...system.jsontext import JsonObject
 from ...system.terminal import redact
-from ...usage.accountant import Failure, Party
+from ...usage.activity import Failure, Party
 from ...usage.budget import WARNING_SHARE
 from ...usage.costs import dollars
 from ..service import Service

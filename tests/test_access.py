@@ -342,6 +342,11 @@ class Access(AccessTest):
         self.assertRefused(self.chat(headers={"Authorization": f"Bearer {KEY}\u200b".encode()}), 400, "invisible")
         self.assertEqual(self.deepseek.requests, [])
 
+    def test_with_an_added_provider_a_client_without_a_key_is_told_of_the_token_first(self):
+        self.assertNotIn("token that", self.chat(key=None).error["message"])
+        self.start(added={"cloud": ProviderSettings(self.deepseek.url, "deepseek", ADDED)})
+        self.assertRegex(self.chat(key=None).error["message"], "^An added provider needs the token .*DeepSeek API key")
+
     def test_cors_only_when_asked_for_and_never_for_the_status_page(self):
         for cors, expected in ((False, None), (True, "*")):
             client = self.start(cors=cors)

@@ -449,6 +449,14 @@ class StatusData(AccountsTest):
             self.assertIn(words, self.state()["api_key"])
             self.assertNotRegex(json.dumps(self.state()), f"{KEY}|{HELD_KEY}|dcp-")
 
+    def test_an_added_provider_comes_first_because_the_user_may_have_no_other_key(self):
+        added = {"kimi": ProviderSettings(self.deepseek.url, None, HELD_KEY)}
+        either = r"\(for Kimi\), or your DeepSeek API key \(for DeepSeek\)"
+        self.start(provider="deepseek", added=added)
+        self.assertRegex(self.state()["api_key"], f"^the token that .* {either}.*config set api_key.* open chats go on")
+        self.start(provider="deepseek", added=added, access_token=(KEY,))
+        self.assertRegex(self.state()["api_key"], f"^one from the access_token setting {either}, which .* must list$")
+
     def test_the_local_address_is_not_offered_while_the_tunnel_starts(self):
         self.start(tunnel="ngrok")
         state = self.state()

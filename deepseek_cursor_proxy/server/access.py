@@ -90,9 +90,10 @@ class Gate:
         self._added_titles = ", ".join(route.title for route in added)
         self._allowed = [_digest(token) for token in settings.access_token]
         self._is_own_server = main.is_own_server
+        self._needs_clients_key = not (settings.held_key or main.is_own_server)  # For the main provider.
         self._trusts_local_programs = settings.backend == "cursor"  # cursorpipe's clients send no key.
         self._unwritten: dict[str, str] = earlier._unwritten if earlier else {}
-        self.uses_token = bool(self._holds_main_key or added or self._is_own_server) and not self._allowed
+        self.uses_token = bool(added or not self._needs_clients_key) and not self._allowed
 
     def token(self) -> str | None:
         """What callers send to use the keys that the proxy holds, or an own server, unless access_token is set."""
@@ -114,21 +115,23 @@ class Gate:
 
     def key_to_enter(self, provider: str, is_shown: bool) -> str:
         """Words for what a client takes as its API key. Only a terminal is shown the token itself."""
-        if self._allowed and (self._holds_main_key or self._is_own_server):
-            return "one from the access_token setting"
+        proof = "one from the access_token setting"
+        if self.uses_token:
+            proof = str(self.token()) if is_shown else hidden_token()
+            if self._trusts_local_programs:
+                proof += " (a program on this machine needs none)"
+        if not self._needs_clients_key:
+            return proof
+        clients_key = f"your {provider} API key"
+        listed = ", which the access_token setting must list" if self._allowed else ""
+        if not self._added_titles:
+            return clients_key + listed
+        # An added provider comes first, because its key may be the only one that the user has.
+        either = f"{proof} (for {self._added_titles}), or {clients_key} (for {provider}){listed}"
         if self._allowed:
-            return f"your {provider} API key, which the access_token setting must list"
-        if not self.uses_token:
-            return f"your {provider} API key"
-        token = str(self.token()) if is_shown else hidden_token()
-        if self._trusts_local_programs:
-            return f"{token} (a program on this machine needs none)"
-        if self._holds_main_key or self._is_own_server:
-            return token
-        return (
-            f"{token} (for {self._added_titles}), or your {provider} API key (for {provider})."
-            f" To have the token serve {provider} and your open chats too, run {config_command('api_key')}"
-        )
+            return either
+        advice = f"If you also use {provider}, run {config_command('api_key')}"
+        return f"{either}. {advice}: the token then serves all, and your open chats go on"
 
     def admit(self, caller: Caller, is_model_list: bool = False, is_web_page: bool = False) -> Caller:
         """The caller with what they may do. It raises if that is nothing."""
@@ -140,11 +143,10 @@ class Gate:
         caller = caller._replace(forwarded_key="" if is_withheld else key)
         if self._allowed:
             if not _is_among(key, self._allowed):
-                is_forwarded_key = not (self._holds_main_key or self._is_own_server)
-                advice = (
-                    "Add your API key to it, or set api_key too." if is_forwarded_key else "Use one as the API key."
-                )
-                raise _refusal(f"This proxy accepts only the keys in its access_token setting. {advice}")
+                problem = "This proxy accepts only the keys in its access_token setting."
+                if self._needs_clients_key:
+                    raise _refusal(f"{problem} Add your API key to it, or set api_key too.")
+                raise _refusal(f"{problem} Use one as the API key.")
             return caller
         if is_token or (self._trusts_local_programs and caller.is_local and not is_web_page):
             return caller
@@ -156,9 +158,9 @@ class Gate:
             return caller
         if self._holds_main_key:
             raise _refusal(f"This proxy holds an API key, so a client must send {hidden_token()} as its API key.")
-        return self._admit_with_own_key(caller._replace(may_spend=False), is_model_list)
+        return self._admit_with_clients_key(caller._replace(may_spend=False), is_model_list)
 
-    def _admit_with_own_key(self, caller: Caller, is_model_list: bool) -> Caller:
+    def _admit_with_clients_key(self, caller: Caller, is_model_list: bool) -> Caller:
         if caller.is_local:
             return caller
         claim = self._kept(_CLAIM)
@@ -181,6 +183,8 @@ class Gate:
                 "Send your DeepSeek API key, or that of the provider in use, as the bearer token (in Cursor: the OpenAI"
                 " API Key field). For a server that needs no key, any text will do."
             )
+            if self._added_titles and self.uses_token:
+                message = f"An added provider needs {hidden_token()} as the API key. {message}"
             raise ProxyError(401 if caller.is_local else 403, "missing_api_key", message)
         if not re.fullmatch(r"[!-~]{1,4096}", caller.presented_key):
             message = "The API key has a space or an invisible character in it. Copy it again."
@@ -190,7 +194,8 @@ class Gate:
         """The first key that works from outside claims the public URL."""
         if not (caller.is_proven or self._kept(_CLAIM)):
             self._keep(_CLAIM, _digest(caller.presented_key))
-            log.info("From outside, only the API key just used is accepted from now on. --reset-access undoes that.")
+            undoing = command("--reset-access")
+            log.info("From outside, only the API key just used is accepted from now on. %s undoes that.", undoing)
 
     def _kept(self, name: str) -> str:
         return _read(self._files[name]) or self._unwritten.get(name, "")

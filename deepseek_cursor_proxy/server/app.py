@@ -39,26 +39,21 @@ class Proxy:
             self._in_progress: InProgress = {}
             self._limits = limits
             self._earlier: list[tuple[Settings, float]] = []  # Each with the time until which its bounds still hold.
-            service = self._service(settings, None)
-            self._backend = service.backend
-            parts.callback(lambda: self._backend.close())
-            self.server = Server(service, Handler, limits)
+            self.service = self._service(settings, None)
+            parts.callback(lambda: self.service.backend.close())
+            self.server = Server(self.service, Handler, limits)
             self._parts = parts.pop_all()
         self._stopping = threading.Event()
-        self._tidier = threading.Thread(target=self._tidy_regularly, args=(limits.tidy_interval,), daemon=True)
+        self._tidier = threading.Thread(target=self._tidy_regularly, daemon=True)
         self._tidier.start()
         self.server.start()
-
-    @property
-    def service(self) -> Service:
-        return self.server.service
 
     def apply(self, settings: Settings) -> None:
         """Serve new requests with these settings, or raise a SetupError and change nothing."""
         earlier, wait = self.service.settings, self._limits.lowered_limit
         service = self._service(settings, self.service)
         self._earlier.append((earlier, self._limits.clock() + wait))
-        self.server.service, self._backend = service, service.backend
+        self.service = self.server.service = service
         self.activity.forget_refusals()
         if _loosest_bounds([earlier, settings]) != _loosest_bounds([settings]):
             log.info("The store's lower limit erases nothing for %d minutes, or until a restart.", wait / 60)
@@ -88,9 +83,9 @@ class Proxy:
         restorer.note_held_key()
         return Service(settings, self._limits, restorer, accountant, gate, earlier)
 
-    def _tidy_regularly(self, interval: float) -> None:
+    def _tidy_regularly(self) -> None:
         self._tidy()
-        while not self._stopping.wait(interval):
+        while not self._stopping.wait(self._limits.tidy_interval):
             self._tidy()
 
     def _tidy(self) -> None:

@@ -131,9 +131,8 @@ class Handler(BaseHTTPRequestHandler):
         self._is_forwarded = access.is_forwarded(self.headers, self.request_version)
         self._uncounted_requests = 1
         is_local = not self._is_forwarded and access.is_loopback(self.client_address[0], self.headers)
-        self._caller = Caller(
-            access.presented_key(self.headers), "", is_local, origin="" if is_local else self._own_url()
-        )
+        origin = "" if is_local else self._own_url()
+        self._caller = Caller(access.presented_key(self.headers), is_local=is_local, origin=origin)
         try:
             self._dispatch(endpoint)
         except Exception as exception:
@@ -228,11 +227,10 @@ class Handler(BaseHTTPRequestHandler):
         self.client.is_busy = True
         if self.server.is_stopping:
             raise ProxyError(503, "shutting_down", f"The proxy is shutting down. Run {command('start')}, then resend.")
-        session_id = self._header("X-Cursor-Session-ID")
-        session_id = session_id if session_id and service.bridge else ""
-        if session_id and not _ECHOED_ID.fullmatch(session_id):
-            raise ProxyError(400, "invalid_session_id", "X-Cursor-Session-ID must be at most 200 ASCII characters.")
+        session_id = self._header("X-Cursor-Session-ID") if service.bridge else ""
         if session_id:
+            if not _ECHOED_ID.fullmatch(session_id):
+                raise ProxyError(400, "invalid_session_id", "X-Cursor-Session-ID must be at most 200 ASCII characters.")
             self._common_headers["X-Cursor-Session-ID"] = session_id
         service.gate.check_key(self._caller)
         user_agent = self._header("User-Agent")

@@ -81,9 +81,8 @@ class Service(Pipeline):
         main, *added = self.completions.offer.routes.values()
         facts = []
         if main.url != DECLARATIONS["base_url"].default:
-            facts.append(
-                ("Provider", main.url if main.provider is providers.UNKNOWN else f"{main.title} at {main.url}")
-            )
+            where = main.url if main.provider is providers.UNKNOWN else f"{main.title} at {main.url}"
+            facts.append(("Provider", where))
         facts += [("Provider", f"{route.provider.title} at {route.url}, as {route.label('MODEL')}") for route in added]
         return Description(
             main.title,

@@ -27,25 +27,31 @@ _DAY_FIGURES = (
 _CHAT_FIGURES = ("steps", *_TOKENS, "estimated", "unpriced", "cost_usd", "lost_tokens", "lost_usd")
 _LOSS_FIGURES = ("requests", "tokens", "unpriced", "cost_usd")
 _LAST_STEP = ("first_turn", "last_turn", "last_at", "last_prompt_tokens", "last_prompt")
+# Each table's primary key.
+_DAILY_KEYS = {
+    "usage": "day, model",
+    "chats": "day, chat, model",
+    "cache_losses": "day, cause",
+    "chat_losses": "day, chat, cause",
+}
+_KEYS = _DAILY_KEYS | {"traffic": "month, tunnel", "titles": "chat"}
 
 
-def _upsert(table: str, key: str, added: Sequence[str], replaced: Sequence[str] = (), kept: Sequence[str] = ()) -> str:
+def _upsert(table: str, added: Sequence[str] = (), replaced: Sequence[str] = (), kept: Sequence[str] = ()) -> str:
     """A statement that makes a row, or adds to it. It takes each column's value by name."""
-    columns = (*key.split(", "), *added, *replaced, *kept)
+    columns = (*_KEYS[table].split(", "), *added, *replaced, *kept)
     changes = [f"{name} = {name} + excluded.{name}" for name in added] + [f"{name} = :{name}" for name in replaced]
     return (
         f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join(f':{name}' for name in columns)})"
-        f" ON CONFLICT ({key}) DO UPDATE SET {', '.join(changes)}"
+        f" ON CONFLICT ({_KEYS[table]}) DO UPDATE SET {', '.join(changes)}"
     )
 
 
-_ADD_TO_DAY = _upsert("usage", "day, model", _DAY_FIGURES, replaced=("provider",))
-_ADD_TO_CAUSE = _upsert("cache_losses", "day, cause", _LOSS_FIGURES)
-_ADD_TO_CHATS_CAUSE = _upsert("chat_losses", "day, chat, cause", _LOSS_FIGURES)
-_ADD_TO_CHAT = _upsert(
-    "chats", "day, chat, model", _CHAT_FIGURES, kept=("client", "provider", "kind", "started_at", *_LAST_STEP)
-)
-_ADD_TO_MONTH = _upsert("traffic", "month, tunnel", ("bytes", "requests"))
+_ADD_TO_DAY = _upsert("usage", _DAY_FIGURES, replaced=("provider",))
+_ADD_TO_CAUSE = _upsert("cache_losses", _LOSS_FIGURES)
+_ADD_TO_CHATS_CAUSE = _upsert("chat_losses", _LOSS_FIGURES)
+_ADD_TO_CHAT = _upsert("chats", _CHAT_FIGURES, kept=("client", "provider", "kind", "started_at", *_LAST_STEP))
+_ADD_TO_MONTH = _upsert("traffic", ("bytes", "requests"))
 _OTHER_PROVIDER = "SELECT 1 FROM usage WHERE day = :day AND model = :model AND provider NOT IN ('', :provider)"
 _ROW = "day = :day AND chat = :chat AND model = :model"
 _NOTE_STEP = (
@@ -55,13 +61,7 @@ _NOTE_EFFORT = (
     f"UPDATE chats SET efforts = efforts || :effort || ',' WHERE {_ROW}"
     " AND NOT instr(',' || efforts, ',' || :effort || ',')"
 )
-_NOTE_TITLE = _upsert("titles", "chat", (), replaced=("used_at",), kept=("title", "folder"))
-_KEYS = {
-    "usage": "day, model",
-    "chats": "day, chat, model",
-    "cache_losses": "day, cause",
-    "chat_losses": "day, chat, cause",
-}
+_NOTE_TITLE = _upsert("titles", replaced=("used_at",), kept=("title", "folder"))
 
 
 class Step(NamedTuple):
@@ -272,9 +272,8 @@ class Ledger:
         return parts
 
     def count_chats(self, days: int) -> int:
-        return int(
-            self._rows("SELECT count(DISTINCT chat) FROM chats WHERE day >= :since", since=self._first_day(days))[0][0]
-        )
+        query = "SELECT count(DISTINCT chat) FROM chats WHERE day >= :since"
+        return int(self._rows(query, since=self._first_day(days))[0][0])
 
     def by_cause(self, days: int = 0) -> list[JsonObject]:
         """The lost caches of those days, with the most expensive cause first."""
@@ -285,13 +284,13 @@ class Ledger:
         rows = self._rows(query, since=self._first_day(days))
         return [_named(("cause", *_LOSS_FIGURES), row) for row in rows]
 
-    def tidy(self, max_title_age: int = 0) -> None:
+    def tidy(self, max_title_age: int) -> None:
         """Drop the oldest days' rows, cheapest first, from each table that has too many. Titles expire with replies."""
         stale = "FROM titles WHERE used_at < :oldest OR chat NOT IN (SELECT chat FROM chats)"
         oldest = self.clock() - max_title_age if max_title_age else 0
         if self._rows(f"SELECT 1 {stale} LIMIT 1", oldest=oldest):
             self._database.write(partial(_execute, f"DELETE {stale}", {"oldest": oldest}))
-        for table, key in _KEYS.items():
+        for table, key in _DAILY_KEYS.items():
             if self._rows(f"SELECT count(*) FROM {table}")[0][0] > MAX_ROWS:
                 surplus = f"SELECT {key} FROM {table} ORDER BY day DESC, cost_usd DESC LIMIT -1 OFFSET {MAX_ROWS}"
                 self._database.write(partial(_execute, f"DELETE FROM {table} WHERE ({key}) IN ({surplus})", {}))

@@ -15,7 +15,8 @@ from ...usage.budget import WARNING_SHARE
 from ...usage.costs import dollars
 from ..service import Service
 
-HOUR, _UNTIL_OVER = 3600, float("inf")
+HOUR = 3600
+_UNTIL_OVER = float("inf")
 _FREE_DOMAINS = (".ngrok-free.dev", ".ngrok-free.app")
 _FREE_BYTES, _FREE_REQUESTS = 10**9, 20_000  # What ngrok's free plan carries in a month.
 _KNOWN_PAGES = {page for provider in PROVIDERS for page in (provider.keys_page, provider.top_up_page)}
@@ -64,7 +65,7 @@ def verdict(state: JsonObject, service: Service) -> JsonObject:
         # One cause may be known in two ways, such as from the balance and from a chat.
         if not any(notice.title == shown["title"] or notice.advice == shown["advice"] for shown in notices):
             notices.append(notice._asdict() | {"links": _links(notice)})
-    tone, words = found[0][:2] if found else _activity(state)
+    tone, words = found[0][:2] if found else _when_all_is_well(state)
     return {"notices": notices, "state": {"tone": tone, "words": words}}
 
 
@@ -183,23 +184,19 @@ def _of_money(state: JsonObject) -> Iterator[Notice]:
     limit, spent = state["budget"]["limit_usd"], state.get("spent_today_usd", 0)
     today = f"Today has cost {dollars(spent)} of {dollars(limit)}."
     if limit and spent >= limit:
-        advice = (
-            f"New requests are refused until midnight. To go on, run {config_command('daily_budget_usd', 'AMOUNT')}."
-        )
-        yield Notice("bad", "The daily budget is used up", f"{today} {advice}", "budget")
+        raising = config_command("daily_budget_usd", "AMOUNT")
+        advice = f"{today} New requests are refused until midnight. To go on, run {raising}."
+        yield Notice("bad", "The daily budget is used up", advice, "budget")
     elif limit and spent >= WARNING_SHARE * limit:
-        yield Notice(
-            "warn",
-            f"{int(100 * spent / limit)}% of the daily budget is used",
-            f"{today} From 100% on, new requests are refused.",
-        )
+        advice = f"{today} From 100% on, new requests are refused."
+        yield Notice("warn", f"{int(100 * spent / limit)}% of the daily budget is used", advice)
     for balance in state["balances"]:
         if not balance["is_usable"]:
             advice = f"{balance['amount']} is left. Top up at {balance['top_up_page']}."
             yield Notice("bad", _FAILURES["money"][0].format(balance["provider"]), advice)
 
 
-def _activity(state: JsonObject) -> tuple[str, str]:
+def _when_all_is_well(state: JsonObject) -> tuple[str, str]:
     if waiting := [request["waits_for"] for request in state["running"] if request["waits_for"]]:
         return "warn", f"Waiting for {waiting[0]}"
     if state["running"]:

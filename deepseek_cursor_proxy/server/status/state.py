@@ -39,12 +39,8 @@ def file(name: str) -> tuple[bytes, str]:
 
 
 def state(server: Server, service: Service, local_url: str, has_all_chats: bool) -> JsonObject:
-    settings, accountant, activity, gate = (
-        service.settings,
-        service.accountant,
-        service.accountant.activity,
-        service.gate,
-    )
+    settings, accountant, gate = service.settings, service.accountant, service.gate
+    activity = accountant.activity
     tunnel = _NO_TUNNEL | activity.tunnel_state()
     if tunnel["state"] == "off" and settings.tunnel != "none":  # The server listens before the tunnel is started.
         tunnel |= {"kind": settings.tunnel, "state": "starting"}

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from deepseek_cursor_proxy.cli.config import Draft
+from deepseek_cursor_proxy.cli.launch import Launch
 from deepseek_cursor_proxy.settings import formats, sources
 from deepseek_cursor_proxy.settings.routes import offer_of
 from deepseek_cursor_proxy.system import files
@@ -255,7 +256,7 @@ class AnotherHost(ConfigTest):
 
 class TwoWriters(ConfigTest):
     def draft(self, **changes):
-        draft = Draft({"config": str(self.config)}, None)
+        draft = Draft(Launch({"config": str(self.config), "reasoning_content_path": str(self.store)}))
         for key, value in changes.items():
             draft.set(key, value)
         return draft

@@ -257,6 +257,19 @@ class Setup(CommandTest):
             self.assertIn(state, self.do("autostart")[1])
             self.assertEqual(self.found().chat(key=KEY).status, 200)
 
+    @unittest.skipUnless(sys.platform == "linux", "the real command chooses systemd only on Linux")
+    def test_a_key_is_checked_and_used_at_the_address_that_autostart_has_saved(self):
+        install_script(self.home / "bin", "systemctl", "tests.support.login_service")
+        overruled = self.another_provider()
+        self.write_config(f"base_url: {overruled.url}")
+        self.assertEqual(self.run_command("autostart", "on", PROXY_PORT="0", PROXY_TUNNEL="none")[0], 0)
+        self.do("stop")
+        terminal = self.up_to_the_tunnel(PROXY_BASE_URL="")
+        terminal.answer("Which one", "none")
+        self.last_questions(terminal, "y")
+        terminal.expect("Waiting for the first")
+        self.assertEqual((overruled.accepted, self.found().chat(key=KEY).status), (0, 200))
+
     def test_a_wrong_key_is_asked_for_again_and_a_local_client_needs_no_tunnel(self):
         self.deepseek.has_money = False
         terminal = self.setup()

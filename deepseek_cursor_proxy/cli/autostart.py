@@ -159,7 +159,7 @@ class Autostart:
         self.turn_on(launch)
         say("Autostart is on: the proxy starts whenever you log in.", *self._places(), *self.caveats(launch, settings))
         old = running.find(flags)
-        if old and not self.runs(old) and (old.launch.withheld or running.settings_of({}, old) != settings):
+        if old and not self.runs(old) and (old.launch.withheld or old.launch.settings(os.environ) != settings):
             say(
                 f"The proxy on {old.address} goes on with its own settings."
                 f" To use autostart's now, run {command('stop')} and {command('start')}."

@@ -24,7 +24,7 @@ from ..settings.schema import (
 from ..system.files import locked, replace_private
 from ..system.terminal import ask_secret, has_keyboard, printable, say
 from . import running
-from .launch import checked
+from .launch import Launch, checked
 from .running import Running
 
 Changes = Mapping[str, str | None]  # None unsets a key.
@@ -32,14 +32,16 @@ Changes = Mapping[str, str | None]  # None unsets a key.
 
 def config(words: list[str], flags: Mapping[str, str]) -> int:
     run = running.find(flags)
+    launch = running.launch_of(run, flags)
     match words:
         case []:
-            _show(flags, run)
-        case ["set", key, *value] if len(value) < 2:
-            key = _known(key)
-            _set(Draft(flags, run), run, key, _value_for(key, value))
+            _show(launch)
+        case ["set", key, *given] if len(given) < 2:
+            draft, key = Draft(launch), _known(key)
+            draft.set(key, _value_for(key, given))
+            _apply(draft, run, key, "Set")
         case ["unset", name]:
-            _unset(Draft(flags, run), run, name)
+            _unset(Draft(launch), run, name)
         case _:
             raise SettingsError(
                 "Use `config`, `config set KEY VALUE` or `config unset KEY`. Put quotes around a value with spaces."
@@ -50,11 +52,12 @@ def config(words: list[str], flags: Mapping[str, str]) -> int:
 class Draft:
     """Changes of the config file that are not saved yet. They are checked against the file as it was at first."""
 
-    def __init__(self, flags: Mapping[str, str], run: Running | None) -> None:
-        self.path = sources.config_path(running.with_config_of(flags, run), os.environ)
+    def __init__(self, launch: Launch) -> None:
+        self.path = sources.config_path(launch.flags, os.environ)
         self.changes: Changes = {}  # It is replaced whole, so a caller can keep it, and put it back after a trial.
-        self._flags, self._run = flags, run
+        self._launch = launch
         self._first = self._read()
+        self.earlier = None if self.problem() else self.settings()  # It is None if the file is wrong already.
         self._before_save: str | None = None
         self._saved: str | None = None
 
@@ -71,7 +74,7 @@ class Draft:
 
     def settings(self) -> Settings:
         """They are checked as a start would check them."""
-        return checked(running.settings_of(self._flags, self._run, self.text, is_quiet=True))
+        return checked(self._launch.settings(os.environ, self.text))
 
     def problem(self) -> str:
         try:
@@ -83,15 +86,34 @@ class Draft:
     def winner_over(self, key: str) -> str:
         """Says which flag, variable or other line keeps this key's line from applying, if one does."""
         entry = self.settings().origins.get("tunnel" if key == "ngrok" else key)
-        entry = _secrets_of(self._run).get(key, entry)
+        entry = _secrets_of(self._launch).get(key, entry)
         if entry and entry.source in ("flag", "variable"):
             return f"{entry.where} still wins over the file."
         lines = formats.read_config(self.text, str(self.path))
         own = [line.where for line in lines if line.name == key]
         return f"{entry.where} still wins over it." if entry and own and entry.where not in own else ""
 
+    def withheld_keys(self) -> Iterator[str]:
+        """Says which keys are for another host than their provider now has."""
+        routes = routes_of(self.settings())
+        yield from filter(None, (route.key_problem() for route in routes.values()))
+        # This terminal may lack a variable in which the running proxy has a key.
+        unseen = {key: one.where for key, one in _secrets_of(self._launch).items() if one.where not in os.environ}
+        for old in self._routes_left():
+            for key in (old.setting("api_key"), old.setting("extra_headers")):
+                if key in unseen and old.name in routes:
+                    yield (
+                        f"A key in {unseen[key]} is for {old.host}, so the proxy does not send it to the new host."
+                        f" Change that variable, or let the same key move with {config_command(key)}."
+                    )
+
     def save(self) -> None:
         """Another command or an editor may have changed the file meanwhile, and those changes stay."""
+        if not self.problem():  # The hosts come first, because a running proxy may read the file at once.
+            settings = self.settings()
+            hosts.note(self.earlier or settings, self._routes_left())
+            for key, value in self.changes.items():
+                _entrust(settings, key, value)
         with self._writing():
             self._before_save = self._read()
             text = _changed(self._before_save, self.changes)
@@ -113,9 +135,14 @@ class Draft:
             else:
                 replace_private(self.path, self._before_save.encode())
 
+    def _routes_left(self) -> list[Route]:
+        """The earlier routes that are gone now, or have another host."""
+        earlier = routes_of(self.earlier) if self.earlier else {}
+        now = {name: route.host for name, route in routes_of(self.settings()).items()}
+        return [route for name, route in earlier.items() if route.host and now.get(name) != route.host]
+
     def _read(self) -> str | None:
-        """A byte order mark is kept, like the line ends."""
-        return sources.read_text(self.path, "utf-8") if os.path.exists(self.path) else None
+        return sources.read_text(self.path) if os.path.exists(self.path) else None
 
     def _texts_by_key(self, text: str | None) -> dict[str, str]:
         return {entry.name: entry.text for entry in formats.read_config(text or "", str(self.path)) if entry.text}
@@ -137,15 +164,24 @@ def _changed(text: str | None, changes: Changes) -> str:
     return text
 
 
-def _secrets_of(run: Running | None) -> dict[str, Entry]:
-    """The secret settings in a running proxy's flags and variables. They have no text, because nothing saves them."""
-    withheld = run.launch.withheld.items() if run else ()
+def _entrust(settings: Settings, key: str, value: str | None) -> None:
+    """Only what was typed gains the host. A variable that wins over the file may hold another host's key."""
+    name, _, field = key.rpartition(".")
+    route = routes_of(settings).get(name)
+    if value and route and route.host and field in ("api_key", "extra_headers"):
+        typed = ProviderSettings(**{field: DECLARATIONS[field].parse(value)})
+        hosts.entrust(settings, route._replace(held_key=typed.held_key or "", extra_headers=typed.extra_headers), field)
+
+
+def _secrets_of(launch: Launch) -> dict[str, Entry]:
+    """The secret settings in its flags and variables. They have no text, because nothing saves them."""
+    withheld = launch.withheld.items()
     return {key: Entry(key, "", where) for key, where in withheld if declaration_of(key) and ".env" not in where}
 
 
-def _show(flags: Mapping[str, str], run: Running | None) -> None:
-    settings = running.settings_of(flags, run)
-    values, secrets = settings.by_key(), _secrets_of(run)
+def _show(launch: Launch) -> None:
+    settings = launch.settings(os.environ, is_quiet=False)
+    values, secrets = settings.by_key(), _secrets_of(launch)
     rows = []
     for key, entry in {**settings.origins, **secrets}.items():
         declaration = slips.checked_declaration(key, entry.where)
@@ -158,20 +194,14 @@ def _show(flags: Mapping[str, str], run: Running | None) -> None:
         say(f"Every setting has its default. {config_command('KEY', 'VALUE')} changes one, and --help lists them.")
 
 
-def _set(draft: Draft, run: Running | None, key: str, value: str) -> None:
-    earlier = None if draft.problem() else draft.settings()
-    draft.set(key, value)
-    _apply(draft, run, earlier, key, value)
-
-
 def _unset(draft: Draft, run: Running | None, name: str) -> None:
     """The name is a key, even a misspelt one, or else a provider's, which stands for all of its keys."""
-    earlier, before = None if draft.problem() else draft.settings(), draft.text
+    earlier, before = draft.earlier, draft.text
     key, provider = formats.key_of(name), name.lower()
     for one in (key, *(f"{provider}.{field}" for field in PROVIDER_FIELDS)):
         draft.set(one, None)
     if draft.text != before:
-        _apply(draft, run, earlier, key if declaration_of(key) else provider, None)
+        _apply(draft, run, key if declaration_of(key) else provider, "Unset")
     elif earlier and provider in earlier.added:
         say(f"{provider} is set by a variable, and not in {draft.path}. {command('config')} names it.")
     elif earlier and hosts.forget_removed(earlier, provider):
@@ -180,58 +210,23 @@ def _unset(draft: Draft, run: Running | None, name: str) -> None:
         say(f"{_known(name)} is not set in {draft.path}.")
 
 
-def _apply(draft: Draft, run: Running | None, earlier: Settings | None, key: str, value: str | None) -> None:
-    """Check and save a change, and say what follows from it. `earlier` is None if the file was wrong already."""
-    done = f"{'Unset' if value is None else 'Set'} {key} in {draft.path}."
-    if problem := draft.problem():
-        if earlier:
-            raise SettingsError(f"Nothing was changed, because the file would then be wrong. {problem}")
-        draft.save()  # A file with two slips must be mendable one line at a time.
-        say(done, f"The file does not apply yet. {problem}")
-        return
-    settings = draft.settings()
-    # The hosts are recorded first, because a running proxy may read the file at once.
-    left = _routes_left(earlier, settings) if earlier else []
-    hosts.note(earlier or settings, left)
-    if value is not None:
-        _entrust(settings, key, value)
+def _apply(draft: Draft, run: Running | None, key: str, verb: str) -> None:
+    """Check and save a change, and say what follows from it."""
+    problem = draft.problem()
+    if problem and draft.earlier:  # A file that is wrong already must be mendable one line at a time.
+        raise SettingsError(f"Nothing was changed, because the file would then be wrong. {problem}")
     draft.save()
-    say(done, *_withheld_keys(settings, run, left))
+    say(f"{verb} {key} in {draft.path}.")
+    if problem:
+        say(f"The file does not apply yet. {problem}")
+        return
+    say(*draft.withheld_keys())
     if winner := draft.winner_over(key):
         say(winner)
-    elif run and (key in (*NEED_RESTART, "ngrok") or not run.would_reload(settings)):
+    elif run and (key in (*NEED_RESTART, "ngrok") or run.backend != draft.settings().backend):
         say(f"It applies after a restart: run {command('restart')}.")
     elif run:
         say("The running proxy applies it within two seconds.")
-
-
-def _routes_left(earlier: Settings, settings: Settings) -> list[Route]:
-    """The earlier routes that are gone now, or have another host."""
-    now = {name: route.host for name, route in routes_of(settings).items()}
-    return [route for name, route in routes_of(earlier).items() if route.host and now.get(name) != route.host]
-
-
-def _entrust(settings: Settings, key: str, value: str) -> None:
-    """Only what was typed gains the host. A variable that wins over the file may hold another host's key."""
-    name, _, field = key.rpartition(".")
-    route = routes_of(settings).get(name)
-    if route and route.host and field in ("api_key", "extra_headers"):
-        typed = ProviderSettings(**{field: DECLARATIONS[field].parse(value)})
-        hosts.entrust(settings, route._replace(held_key=typed.held_key or "", extra_headers=typed.extra_headers), field)
-
-
-def _withheld_keys(settings: Settings, run: Running | None, left: list[Route]) -> Iterator[str]:
-    routes = routes_of(settings)
-    yield from filter(None, (route.key_problem() for route in routes.values()))
-    # This terminal may lack a variable in which the running proxy has a key.
-    unseen = {key: one.where for key, one in _secrets_of(run).items() if one.where not in os.environ}
-    for old in left:
-        for key in (old.setting("api_key"), old.setting("extra_headers")):
-            if key in unseen and old.name in routes:
-                yield (
-                    f"A key in {unseen[key]} is for {old.host}, so the proxy does not send it to the new host."
-                    f" Change that variable, or let the same key move with {config_command(key)}."
-                )
 
 
 def _known(typed: str) -> str:

@@ -56,7 +56,7 @@ def _findings(flags: Mapping[str, str], url: str | None, secrets: list[str]) -> 
     """It adds each API key to `secrets` before a finding can quote it."""
     try:
         run = running.find(flags)
-        settings = checked(running.settings_of(flags, run))
+        settings = checked(running.launch_of(run, flags).settings(os.environ, is_quiet=False))
     except _FAULTS as error:
         yield Finding("Settings", "FAIL", str(error))
         return

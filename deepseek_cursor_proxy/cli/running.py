@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..errors import NAME, CheckFailed, SettingsError, UpstreamError, command, counted
 from ..server.listener import Server
 from ..settings import sources
-from ..settings.schema import DECLARATIONS, Settings, declaration_of
+from ..settings.schema import DECLARATIONS, declaration_of
 from ..system.cancellation import wait_until
 from ..system.connections import ask_locally, fetch
 from ..system.files import beside, replace_private
@@ -52,10 +52,6 @@ class Running(NamedTuple):
     def is_alive(self) -> bool:
         health = ask_locally(self.address, "/healthz")
         return health.get("service") == NAME and health.get("run_id") == self.run_id
-
-    def would_reload(self, settings: Settings) -> bool:
-        """Whether a config file with these settings applies to it at all."""
-        return settings.backend == self.backend
 
     def stop(self) -> None:
         """Ask it to stop as on Ctrl-C, and wait until it has. No process is ever signalled."""
@@ -129,7 +125,7 @@ def find(flags: Mapping[str, str]) -> Running | None:
     """The proxy that the flags name, or else the only one, or else the one on the port in the settings."""
     files, usual_address = _own_files(), ""
     with suppress(SettingsError):  # A slip in the config file must not hide a proxy that runs.
-        settings = settings_of(flags, None, is_quiet=True)
+        settings = Launch(flags).settings(environ)
         usual_address = local_address(settings.host, settings.port)
         files.append(beside(settings.reasoning_content_path, "running"))
     fitting = [run for run in _alive(files) if _fits(run, flags)]
@@ -143,15 +139,9 @@ def find(flags: Mapping[str, str]) -> Running | None:
     )
 
 
-def settings_of(
-    flags: Mapping[str, str], run: Running | None, text: str | None = None, is_quiet: bool = False
-) -> Settings:
-    """The settings of that proxy, under these flags. It creates no file. `text` stands for the config file's."""
-    return (run.launch if run else Launch()).with_flags(flags).settings(environ, text, is_quiet)
-
-
-def with_config_of(flags: Mapping[str, str], run: Running | None) -> Mapping[str, str]:
-    return run.launch.with_flags(flags).flags if run else flags
+def launch_of(run: Running | None, flags: Mapping[str, str]) -> Launch:
+    """That of the running proxy, if there is one, under these flags."""
+    return run.launch.with_flags(flags) if run else Launch(flags)
 
 
 def _fits(run: Running, flags: Mapping[str, str]) -> bool:

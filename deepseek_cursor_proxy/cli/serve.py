@@ -102,7 +102,8 @@ class ConfigWatcher:
         """Returns what still waits for a restart."""
         if isinstance(content, str):
             raise SettingsError(f"Cannot read {self._path}: {content}.")
-        if not (text := sources.decoded(content, self._path)).strip():
+        text = sources.decoded(content, self._path)
+        if not text.removeprefix("\ufeff").strip():
             raise SettingsError(f"{self._path} is empty.")
         service, wanted = proxy.service, self._load(text)
         old, new = service.settings.by_key(), wanted.by_key()

@@ -15,7 +15,6 @@ from ..chat import Caller
 from ..errors import CheckFailed, CheckSkipped, SettingsError, SetupError, UpstreamError, command, config_command
 from ..server.tunnels import ngrok
 from ..server.tunnels.supervisor import PROGRAMS
-from ..settings import hosts
 from ..settings.routes import routes_of
 from ..settings.schema import NEED_RESTART
 from ..system.jsontext import member, members
@@ -59,7 +58,7 @@ class _Setup:
         self._was_automatic = self._autostart.is_on()
         self._old_is_automatic = bool(self._old and self._autostart.runs(self._old))
         self._launch = (self._old.launch if self._old else self._saved or Launch()).renewed(flags)
-        self._draft = Draft(self._launch.flags, self._old)
+        self._draft = Draft(self._old.launch.with_flags(self._launch.flags) if self._old else self._launch)
         self._before = self._draft.settings()
         if self._before.backend == "cursor":
             raise SettingsError(
@@ -95,7 +94,7 @@ class _Setup:
 
         undo.callback(self._put_back)
         undo.callback(draft.undo)
-        self._save()
+        draft.save()
         if authtoken and (complaint := ngrok.add_authtoken(authtoken)):
             raise CheckFailed(f"ngrok did not take the authtoken, so nothing was changed: {complaint}")
         try:
@@ -109,15 +108,6 @@ class _Setup:
             undo.pop_all()
             raise SetupError(f"{error} Your answers are saved. Run {command('setup')} again then.") from None
         return run
-
-    def _save(self) -> None:
-        """The hosts come first, because a running proxy reads them as soon as the file changes."""
-        hosts.note(self._before, routes_of(self._before).values())
-        settings = self._draft.settings()
-        for route in routes_of(settings).values():
-            if route.held_key and self._draft.changes.get(route.setting("api_key")) == route.held_key:
-                hosts.entrust(settings, route)
-        self._draft.save()
 
     def _turned_on(self) -> bool:
         settings = self._launch.settings(os.environ)
@@ -198,7 +188,7 @@ def _finish(run: Running) -> None:
         heading = "In Cursor, open Settings > Models, and then its API Keys section. Switch both fields on."
         labels = ("Add a custom model", "OpenAI API Key", "Override OpenAI Base URL")
     (model, *others), api_key = state["models"], control.key_to_enter(run, state)
-    main = routes_of(running.settings_of({}, run, is_quiet=True))[""]
+    main = routes_of(run.launch.settings(os.environ))[""]
     if model not in main.models and main.refusal_for(Caller()):  # Only an added provider's key is held.
         api_key = control.token(run, state) or api_key
         others = [other for other in others if other not in main.models]

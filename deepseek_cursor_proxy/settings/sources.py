@@ -148,18 +148,19 @@ def _create_if_missing(path: Path) -> None:
             log.warning("Cannot create %s (%s), so the defaults apply.", path, error.strerror)
 
 
-def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+def read_text(path: Path) -> str:
     """A file that does not exist is empty."""
     try:
-        return decoded(patiently(path.read_bytes), path, encoding) if path.exists() else ""
+        return decoded(patiently(path.read_bytes), path) if path.exists() else ""
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def decoded(content: bytes, path: Path, encoding: str = "utf-8-sig") -> str:
+def decoded(content: bytes, path: Path) -> str:
+    """A byte order mark stays, like the line ends, so that a file is written back as it was."""
     with suppress(UnicodeDecodeError):
         if b"\0" not in content:  # What PowerShell's >> appends is UTF-16, which passes for UTF-8 with NULs in it.
-            return content.decode(encoding)
+            return content.decode()
     raise SettingsError(
         f"{path} is not UTF-8 text. Save it again with the encoding UTF-8, and retype any line that PowerShell added."
     )

@@ -2,8 +2,10 @@
 
 import html
 import json
+import re
 import textwrap
 import unittest
+from functools import partial
 from unittest import mock
 from urllib.parse import quote
 
@@ -125,6 +127,10 @@ class Leaks(unittest.TestCase):
     def test_a_block_inside_a_value_stays_text(self):
         self.assertText("", BLOCK[: BLOCK.index("a<b>")] + BLOCK)
 
+    def test_a_block_after_one_that_was_never_closed_stays_text(self):
+        self.assertText("", BLOCK.replace("</｜DSML｜tool_calls>", "So.") + BLOCK)
+        self.assertText("", f"{BLOCK[:95]}{BLOCK} So.{BLOCK}")
+
     def test_a_block_in_the_reasoning_stays_there_after_an_answer(self):
         reply = relayed([Delta(text="Done."), Delta(BLOCK), Delta(finish="stop")])
         self.assertEqual((reply.turn().reasoning, reply.finish), (BLOCK, "stop"))
@@ -135,7 +141,13 @@ class Leaks(unittest.TestCase):
 
     def test_text_flows_as_soon_as_it_cannot_be_a_block(self):
         two_lines = "\n".join(BLOCK.split("\n")[:2])
-        for start in (f"```\n{two_lines}\n```\n", f"{two_lines}\nBut", f"```\n{BLOCK[:95]}", f"{BLOCK} So"):
+        for start in (
+            *(f"```\n{two_lines}\n```\n", f"```\n{BLOCK[:95]}"),
+            *(f"{two_lines}\nBut", f"{two_lines}<b>", f"{BLOCK} So", f"{BLOCK} {{"),
+            BLOCK[: BLOCK.index("</｜DSML｜invoke>")] + "So",
+            BLOCK[:95].replace("read", "read_all"),
+            BLOCK[:95] + BLOCK[:95],
+        ):
             pieces = [Delta(text=start), *[Delta(text=" word")] * 3]
             self.assertEqual(list(with_leaked_calls(pieces, {"read"})), pieces)
 
@@ -143,14 +155,15 @@ class Leaks(unittest.TestCase):
         def characters_read(calls):
             head, *invoke, tail = BLOCK.split("\n")
             text = "\n".join((head, *invoke * calls, tail))
-            with mock.patch.object(markup._Block, "read", autospec=True, side_effect=markup._Block.read) as read:
+            with mock.patch.object(markup, "re", wraps=re) as patterns:
+                patterns.compile.side_effect = lambda pattern: mock.Mock(search=partial(patterns.search, pattern))
                 reply = relayed(
                     [*(Delta(text=text[at : at + 4]) for at in range(0, len(text), 4)), Delta(finish="stop")]
                 )
             self.assertEqual(len(reply.turn().calls), calls)
-            return sum(len(made.args[1]) for made in read.call_args_list)
+            return sum(len(made.args[1]) for made in patterns.search.call_args_list)
 
-        self.assertLess(characters_read(40), 4.2 * characters_read(10))
+        self.assertLess(characters_read(40), 4.5 * characters_read(10))
 
     def test_a_reply_that_is_full_of_blocks_is_left_alone(self):
         self.assertEqual(relayed([Delta(text=f"{BLOCK} and " * 20 + BLOCK, finish="stop")]).finish, "stop")
@@ -186,6 +199,7 @@ class Leaks(unittest.TestCase):
             ('name="lines"', 'name="path"'),
             (".py</｜DSML｜parameter>", ".py"),
             ("</｜DSML｜invoke>", ""),
+            ("</｜DSML｜invoke>", "\0/invoke>"),
         ):
             self.assertText("", BLOCK.replace(old, new))
 

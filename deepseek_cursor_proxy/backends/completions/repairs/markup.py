@@ -17,6 +17,7 @@ A file can hold such a block too, and the model may quote it. So text that the m
 import html
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
 from io import StringIO
 from urllib.parse import unquote
 
@@ -24,43 +25,33 @@ from ....chat import CallPiece, Delta, Note, ignore
 from ....errors import ProxyError, counted
 from ....models.plan import Plan
 from ....outcome import Outcome
-from ....system.jsontext import JsonObject, parse, parse_object, to_text
+from ....system.jsontext import parse, to_text
 from ..stream import new_call_id
 
 _DSML = r"[｜|]{1,2} ?DSML ?[｜|]{1,2} ?"
 _BLOCK_NAMES = ("tool_calls", "function_calls", "calls")
 _BLOCK = rf"{_DSML}(?:{'|'.join(_BLOCK_NAMES)})>"
-_OPENER = re.compile(f"<{_BLOCK}")
-_ANY_TAG = re.compile(rf"</?{_DSML}")
-_UNFINISHED_TAG = re.compile(r"(</?([｜| ]{1,3}(D(S(M(L[^\n]{0,300})?)?)?)?)?)?\Z")
+_ANY_TAG = rf"<(/?){_DSML}"
 _LONGEST_OPENER = 32
-_SPACE = re.compile(r"\s+")
-_INVOKE = rf'<{_DSML}invoke name="([^"\n]{{0,256}})"'
-# In each state of a block: what may come next, and the state to which it leads.
-_GRAMMAR = {
-    state: [(re.compile(pattern), following) for pattern, following in options]
-    for state, options in {
-        "block": ((f"{_INVOKE}>", "invoke"), (f"{_INVOKE} ?/>", "block"), (f"</{_BLOCK}", "end")),
-        "invoke": (
-            (rf'<{_DSML}parameter name="([^\n]{{0,256}}?)" string="(true|false)">', "value"),
-            (r"(?=\{)", "json"),
-            (f"</{_DSML}invoke>", "block"),
-        ),
-        "value": ((f"</{_DSML}parameter>", "invoke"),),
-        "json": ((f"</{_DSML}invoke>", "block"),),
-        "end": (),
-    }.items()
-}
-_MAX_OPENERS = 20  # Each costs one reading of the text before it. A reply with more is about markup, and is no leak.
+_LONGEST_TAG = 300
+_MAX_OPENERS = 20  # Each costs a reading of the text before it. A reply with more is about markup, and is no leak.
 
-_FENCE = re.compile(r"(?:[\s>]|[-*+] |\d+[.)] )*(`{3,}(?=[^`]*$)|~{3,})(.*)")
+# The grammar, for a block in which \0 stands for the start of each tag. A value holds no tag: one there means that a
+# closing tag is missing, so we cannot know what was meant.
+_PARAMETER = r'\0parameter name="([^"\0\n]*)" string="(true|false)">([^\0]*)\0/parameter>\s*'
+_INVOKE = rf'\0invoke name="(?P<name>[^"\0]*)"(?: ?/>|>\s*(?:(?P<json>\{{[^\0]*)|(?:{_PARAMETER})*)\0/invoke>)\s*'
+_WHOLE_BLOCK = rf"\0\w*calls>\s*(?:{_INVOKE})+\0/(?:{'|'.join(_BLOCK_NAMES)})>\s*"
+
+_FENCE = r"(?:[\s>]|[-*+] |\d+[.)] )*(`{3,}(?=[^`]*$)|~{3,})(.*)"
 _QUOTE_PAIRS = (
     *zip("\u201c\u2018«「『", "\u201d\u2019»」』", strict=True),
     *((f"<{tag}", f"</{tag}>") for tag in ("pre", "code", "blockquote")),
     ("<!--", "-->"),
     ("<![CDATA[", "]]>"),
 )
-_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
+_ESCAPE = r"\\+(?:u([0-9a-fA-F]{4})|[nrt])"
+
+_Calls = list[tuple[str, dict[str, str]]]  # Each tool's name, and its arguments as JSON texts.
 
 
 def recover_leaked_calls(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Iterator[Delta]:
@@ -91,80 +82,25 @@ def with_leaked_calls(
                 elif calls:
                     note(f"made {counted(len(calls), 'call')} from leaked DSML markup")
                     delta = _with_calls(delta, calls)
-                    source.forget()
+                    source.take()
                 thought, text = thought + reasoning.release(), text + answer.release()
-                if not calls and _ANY_TAG.search(source.passed()):
+                if not calls and re.search(_ANY_TAG, source.passed()):
                     note("the answer holds DSML tool markup as text, and was passed on as it is")
             # A delta whose text is held back is yielded all the same, because it shows that the model is working.
-            yield (
-                delta
-                if thought is delta.reasoning and text is delta.text
-                else delta._replace(reasoning=thought, text=text)
-            )
+            is_unchanged = thought is delta.reasoning and text is delta.text
+            yield delta if is_unchanged else delta._replace(reasoning=thought, text=text)
     except ProxyError:
         if reasoning.is_holding or answer.is_holding:
             yield Delta(reasoning.release(), answer.release())
         raise
 
 
-def _with_calls(finish: Delta, calls: list[tuple[str, JsonObject]]) -> Delta:
+def _with_calls(finish: Delta, calls: _Calls) -> Delta:
     pieces = []
     for position, (name, arguments) in enumerate(calls):
         members = ", ".join(f"{to_text(parameter)}: {value}" for parameter, value in arguments.items())
         pieces.append(CallPiece(position, new_call_id(position), name, f"{{{members}}}"))
     return finish._replace(calls=tuple(pieces), finish="tool_calls")
-
-
-class _Block:
-    """Reads one block as it arrives. Its `state` is one of the grammar's, or "broken"."""
-
-    def __init__(self, offered: Collection[str]) -> None:
-        self.state = "block"
-        self.calls: list[tuple[str, JsonObject]] = []  # Each tool's name, and its arguments as JSON texts.
-        self._offered = offered
-        self._parameter: tuple[str, ...] = ()  # The name of the one that is open, and whether it is a string.
-        self._value: list[str] = []
-
-    def read(self, text: str, position: int) -> int:
-        """Read from the position on, and return where the text stops making sense so far."""
-        while self.state != "broken":
-            if self.state in ("value", "json"):
-                tag = _ANY_TAG.search(text, position)
-                end = tag.start() if tag else max(position, len(text) - _LONGEST_OPENER)
-                self._value.append(text[position:end])
-                if not tag:
-                    return end
-                position = end
-            elif space := _SPACE.match(text, position):
-                position = space.end()
-            for pattern, following in _GRAMMAR[self.state]:
-                if token := pattern.match(text, position):
-                    self.state, position = following if self._accepts(token) else "broken", token.end()
-                    break
-            else:
-                # Any other tag inside a value means that a closing tag is missing, so we cannot know what was meant.
-                if position < len(text) and (self.state == "end" or not _UNFINISHED_TAG.match(text, position)):
-                    self.state = "broken"
-                break
-        return position
-
-    def _accepts(self, token: re.Match[str]) -> bool:
-        value, self._value = "".join(self._value), []
-        if self.state == "block" and token.groups():
-            self.calls.append((token[1], {}))
-            return token[1] in self._offered
-        if self.state == "json":
-            arguments = self.calls[-1][1]
-            is_alone = not arguments
-            arguments.update((name, to_text(inner)) for name, inner in parse_object(value).items())
-            return is_alone and _is_json(value)
-        if self.state == "value":
-            (name, is_string), arguments = self._parameter, self.calls[-1][1]
-            is_usable = name not in arguments and not _ANY_TAG.search(name) and (is_string == "true" or _is_json(value))
-            arguments[name] = to_text(value) if is_string == "true" else value.strip()
-            return is_usable
-        self._parameter = token.groups()
-        return True
 
 
 class _Text:
@@ -175,62 +111,96 @@ class _Text:
         self._offered = offered
         self._openers_left = _MAX_OPENERS if offered else 0
         self._passed = StringIO()
-        self._block: _Block | None = None
-        self._held: list[str] = []  # What the block has read.
-        self._unread = ""
+        self._held: list[str] = []
+        self._tail = ""  # If an opener is held: the last characters, so that a piece costs no whole reading.
 
     def add(self, piece: str) -> str:
         """Return what can be passed on now."""
         if not self.is_holding and not ("<" in piece and self._openers_left):
             return self._pass(piece)
-        text, position, free = self._unread + piece, 0, ""
-        while True:
-            if self._block:
-                start, position = position, self._block.read(text, position)
-                self._held.append(text[start:position])
-                if self._block.state != "broken":
-                    break
-                if self._block.calls and not re.search(rf"</{_BLOCK}\s*\Z", "".join(self._held)):
-                    self._openers_left = 0  # What follows may lie inside the block that was never closed.
-                free += self._pass("".join(self._held))
-                self._block, self._held = None, []
-            opener = _OPENER.search(text, position) if self._openers_left else None
-            end = opener.start() if opener else self._start_of_unfinished_opener(text, position)
-            free, position = free + self._pass(text[position:end]), end
-            if not opener:
-                break
+        self._held.append(piece)
+        if self._tail:
+            self._tail = self._tail[-_LONGEST_TAG:] + piece
+            if not self._breaks.search(self._tail):
+                return ""
+        text, free = self.take(), ""
+        while self._openers_left and (opener := re.search(f"<{_BLOCK}", text)):
+            free += self._pass(text[: opener.start()])
+            text = text[opener.start() :]
+            stop = re.match(f"<{_BLOCK}", text) if _ends_inside_a_quote(self.passed()) else self._breaks.search(text)
+            if not stop:
+                self._held, self._tail, self.is_holding = [text], text, True
+                return free
+            block, text = text[: stop.end()], text[stop.end() :]
             self._openers_left -= 1
-            self._block, self._held, position = _Block(self._offered), [opener[0]], opener.end()
-            if _ends_inside_a_quote(self.passed()):
-                self._block.state = "broken"
-        self._unread = text[position:]
-        self.is_holding = bool(self._block or self._unread)
-        return free
+            if "invoke" in block and not _calls_in(block):
+                self._openers_left = 0  # What follows may lie inside the block that was never closed.
+            free += self._pass(block)
+        end = _start_of_unfinished_opener(text) if self._openers_left else len(text)
+        self._held, self.is_holding = [text[end:]], end < len(text)
+        return free + self._pass(text[:end])
 
     def passed(self) -> str:
         return self._passed.getvalue()
 
-    def calls(self) -> list[tuple[str, JsonObject]]:
-        return self._block.calls if self._block and self._block.state == "end" else []
+    def calls(self) -> _Calls:
+        calls = _calls_in("".join(self._held)) if self._tail else []
+        return calls if all(name in self._offered for name, _ in calls) else []
 
     def release(self) -> str:
-        text = self._pass("".join(self._held) + self._unread)
-        self.forget()
-        return text
+        return self._pass(self.take())
 
-    def forget(self) -> None:
-        self._block, self._held, self._unread, self.is_holding = None, [], "", False
+    def take(self) -> str:
+        text = "".join(self._held)
+        self._held, self._tail, self.is_holding = [], "", False
+        return text
 
     def _pass(self, text: str) -> str:
         self._passed.write(text)
         return text
 
-    def _start_of_unfinished_opener(self, text: str, position: int) -> int:
-        start = text.rfind("<", max(position, len(text) - _LONGEST_OPENER))
-        if start < 0 or not self._openers_left or text[start + 1 : start + 2] not in "｜|":
-            return len(text)
-        letters = re.sub("[｜| ]", "", text[start + 1 :])
-        return start if any(f"DSML{name}".startswith(letters) for name in _BLOCK_NAMES) else len(text)
+    @cached_property
+    def _breaks(self) -> re.Pattern[str]:
+        """Ends where a part of a block shows that the text may flow again. Only `_calls_in` says that it is calls."""
+        names = "|".join(map(re.escape, self._offered))
+        signs = (
+            rf"(?!\A)(?=<{_BLOCK})",  # Another block begins.
+            rf"</{_BLOCK}\s*(?=\S)",  # Something follows the block.
+            rf"(?:<{_BLOCK}|</{_DSML}\w+>|<{_DSML}invoke [^<>]*>)\s*(?=[^\s<{{]|</?[^/｜|])",  # Words between tags.
+            rf'<{_DSML}invoke name="(?!(?:{names})")[^"<]*"',  # The tool is not offered.
+        )
+        return re.compile("|".join(signs))
+
+
+def _start_of_unfinished_opener(text: str) -> int:
+    start = text.rfind("<", -_LONGEST_OPENER)
+    if start < 0 or text[start + 1 : start + 2] not in "｜|":
+        return len(text)
+    letters = re.sub("[｜| ]", "", text[start + 1 :])
+    return start if any(f"DSML{name}".startswith(letters) for name in _BLOCK_NAMES) else len(text)
+
+
+def _calls_in(block: str) -> _Calls:
+    """There are none unless the text is one whole block, whose meaning is certain."""
+    marked = re.sub(_ANY_TAG, "\0\\1", block)
+    if "\0" in block or not re.fullmatch(_WHOLE_BLOCK, marked):
+        return []
+    try:
+        return [(invoke["name"], _arguments_of(invoke)) for invoke in re.finditer(_INVOKE, marked)]
+    except ValueError:
+        return []
+
+
+def _arguments_of(invoke: re.Match[str]) -> dict[str, str]:
+    if invoke["json"]:
+        return {name: to_text(value) for name, value in parse(invoke["json"]).items()}
+    arguments = {}
+    for name, is_string, value in re.findall(_PARAMETER, invoke[0]):
+        if name in arguments:
+            raise ValueError("a parameter is given twice")
+        arguments[name] = to_text(value) if is_string == "true" else value.strip()
+        parse(arguments[name])  # This only checks it, so that the model's own spelling stays.
+    return arguments
 
 
 def _ends_inside_a_quote(text: str) -> bool:
@@ -238,7 +208,7 @@ def _ends_inside_a_quote(text: str) -> bool:
     fences: list[str] = []
     lines = []  # Those outside the fences.
     for line in text.split("\n"):
-        fence = _FENCE.match(line)
+        fence = re.match(_FENCE, line)
         # Models nest fences of one length, so a fence that names a language opens another and closes none.
         if fence and fences and fence[1].startswith(fences[-1]) and not fence[2].strip():
             fences.pop()
@@ -259,7 +229,7 @@ def _ends_inside_a_quote(text: str) -> bool:
     )
 
 
-def _was_read(calls: list[tuple[str, JsonObject]], chat: Iterable[str]) -> bool:
+def _was_read(calls: _Calls, chat: Iterable[str]) -> bool:
     """Whether one of the calls may stand as markup in the chat.
 
     A tool may number, indent, wrap, escape or cut what it shows. So only letters and words are compared, and it is
@@ -279,16 +249,9 @@ def _was_read(calls: list[tuple[str, JsonObject]], chat: Iterable[str]) -> bool:
 
 
 def _unescaped(text: str) -> str:
-    return _ESCAPE.sub(lambda escape: chr(int(escape[1] or "20", 16)), html.unescape(html.unescape(unquote(text))))
+    text = html.unescape(html.unescape(unquote(text)))
+    return re.sub(_ESCAPE, lambda escape: chr(int(escape[1] or "20", 16)), text)
 
 
 def _letters(text: str) -> str:
     return re.sub(r"[\W\d_]+", "", text.lower())
-
-
-def _is_json(text: str) -> bool:
-    try:
-        parse(text)
-    except ValueError:
-        return False
-    return True

@@ -7,6 +7,7 @@ usage and has its standard name. A failure that poses as a finish is raised as a
 import codecs
 import secrets
 from collections.abc import Iterable, Iterator
+from io import IncrementalNewlineDecoder
 from itertools import chain
 from typing import Any
 
@@ -32,36 +33,30 @@ def read_events(blocks: Iterable[bytes]) -> Iterator[Any]:
 
     An event of one line is passed on at once, because some providers send no empty line after it.
     """
-    unfinished, data, skipped = bytearray(), b"", b""
-    for block in chain(blocks, [b"\r\n\r\n"]):  # The last event may lack its line breaks.
-        # A line may end in CR, LF or both, and a block may end between the two.
-        block, skipped = block.removeprefix(skipped), b"\n" if block.endswith(b"\r") else b""
-        lines = block.splitlines()
-        rest = lines.pop() if lines and block[-1] not in b"\r\n" else b""
-        if lines and unfinished:
-            lines[0] = bytes(unfinished) + lines[0]
-            unfinished.clear()
-        unfinished += rest
-        for line in lines:
-            if not line:
-                if data:
-                    yield parse(data.decode())
-                    data = b""
-                continue
-            line = line.removeprefix(codecs.BOM_UTF8)
-            if line.startswith(b"data:"):
-                line = line[5:].strip()
-            elif not line.startswith(b"{"):  # A bare object is an error body under a 200. The rest is comments.
-                continue
-            if line == b"[DONE]":
-                yield None
-                return
-            if not data and (event := parse_object(line.decode())):
-                yield event
-            elif line:
-                data += line + b"\n"
+    # A line may end in CR, LF or both, and a block may end between the two, or inside a character.
+    decoder = IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
+    unfinished = data = ""
+    for block in chain(blocks, [b"\n\n"]):  # The last event may lack its line breaks.
+        text = decoder.decode(block)
+        unfinished += text
         if len(unfinished) + len(data) > MAX_LINE_BYTES:
             raise UpstreamError("The provider sent an event of more than 16 MiB.", transient=False)
+        if "\n" not in text:
+            continue
+        *lines, unfinished = unfinished.split("\n")
+        for line in lines:
+            if data and not line:
+                yield parse(data)
+                data = ""
+            # A bare object is an error body under a 200. Other lines are comments, or fields that say nothing to us.
+            value = line.removeprefix("data:").strip() if line.startswith(("data:", "{")) else ""
+            if value == "[DONE]":
+                yield None
+                return
+            if value and not data and (event := parse_object(value)):
+                yield event
+            elif value:
+                data += value + "\n"
 
 
 def read_whole(blocks: Iterable[bytes]) -> Iterator[Any]:
@@ -173,17 +168,12 @@ class StreamReader:
         index, id, name = call.get("index"), as_text(call.get("id")), as_text(function.get("name"))
         if index is not None and type(index) is not int:
             raise TypeError
-        position = self._positions.get(index, len(self._ids) - 1 if index is None and self._ids else None)
-        is_another = position is not None and self._begins_another_call(position, index, id, name)
-        if is_another and id in self._ids:
-            position, is_another = self._ids.index(id), False
-        if is_new := position is None or is_another or self._is_whole:
-            if is_another and index is not None:
-                self._note("separated calls that had the same index")
-            self._ids.append(id or new_call_id(len(self._ids)))
+        position = self._position_of(index, id, name)
+        is_new = position == len(self._ids)
+        if is_new:
+            self._ids.append(id or new_call_id(position))
             self._names.append("")
             self._arguments.append([])
-        position = len(self._ids) - 1 if is_new or position is None else position
         self._positions[index] = position
         name = "" if self._names[position] else name
         self._names[position] += name
@@ -191,6 +181,20 @@ class StreamReader:
         arguments = as_text(function.get("arguments"))
         self._arguments[position].append(arguments)
         return CallPiece(position, with_random_part(id) if id and self._family.counts_ids else id, name, arguments)
+
+    def _position_of(self, index: int | None, id: str, name: str) -> int:
+        """The call to which a piece belongs. That of a new one is the number of calls so far."""
+        new = len(self._ids)
+        last = self._positions.get(index, new - 1 if index is None else -1)
+        if last < 0 or self._is_whole:
+            return new
+        if not self._begins_another_call(last, index, id, name):
+            return last
+        if id in self._ids:
+            return self._ids.index(id)
+        if index is not None:
+            self._note("separated calls that had the same index")
+        return new
 
     def _begins_another_call(self, position: int, index: int | None, id: str, name: str) -> bool:
         """Some providers repeat the id and the name on every piece, and some make up a new id each time."""
@@ -200,9 +204,8 @@ class StreamReader:
 
 
 def _extras(content: JsonObject) -> JsonObject | None:
-    return {
-        name: content[name] for name in _PASSED_ON if isinstance(content.get(name), str | list) and content[name]
-    } or None
+    usable = (name for name in _PASSED_ON if isinstance(content.get(name), str | list) and content[name])
+    return {name: content[name] for name in usable} or None
 
 
 def new_call_id(position: int) -> str:

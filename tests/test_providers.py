@@ -7,7 +7,7 @@ from deepseek_cursor_proxy.backends.completions.enquiries import listed_models
 from deepseek_cursor_proxy.backends.completions.refusals import refusal
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError
 from deepseek_cursor_proxy.models.names import offered
-from deepseek_cursor_proxy.models.providers import PROVIDERS
+from deepseek_cursor_proxy.models.providers import PROVIDERS, by_address
 from deepseek_cursor_proxy.settings.routes import offer_of, routes_of
 from deepseek_cursor_proxy.settings.schema import Settings
 
@@ -94,6 +94,20 @@ class Table(unittest.TestCase):
     def test_an_unknown_or_a_look_alike_address_gets_deepseeks_form(self):
         for address in ("http://127.0.0.1:8000/v1", "https://notopenrouter.ai", "https://openrouter.ai.example.com"):
             self.assertEqual(provider_for(Settings(base_url=address)).name, "deepseek")
+
+    def test_a_host_is_known_by_whole_names_at_its_end(self):
+        for host, name in {
+            "z.ai": "glm",
+            "cn-hongkong.dashscope.aliyuncs.com": "dashscope",
+            "dashscope-us.aliyuncs.com": "dashscope",
+            "[::1]:11434": "ollama",
+            "xyz.ai": None,
+            "api.deepseek.com.example": None,
+            "api.deepseek.com:8443": None,
+            "pai-eas.aliyuncs.com": None,
+        }.items():
+            provider = by_address(f"https://{host}/v1")
+            self.assertEqual(provider and provider.name, name, host)
 
     def test_the_setting_wins_over_the_address_however_it_is_spelt(self):
         self.assertEqual(

@@ -10,9 +10,9 @@ from ..system.jsontext import JsonObject, parse_object, to_text
 
 PARAMETER = "input"
 
-_OPENING = re.compile(rf'\s*\{{\s*"{PARAMETER}"\s*:\s*"')
+_OPENING = rf'\s*\{{\s*"{PARAMETER}"\s*:\s*"'
 # As much of a JSON string as can be decoded now. The first half of an emoji waits for what follows it.
-_DECODABLE = re.compile(
+_DECODABLE = (
     r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}(?:\\u[dD][c-fC-F][0-9a-fA-F]{2}|(?=[^\\]|\\[^u]|\\u.{4})))*"
 )
@@ -51,11 +51,11 @@ class Unwrapper:
     def feed(self, piece: str) -> str:
         self._pending += piece
         if not self._is_in_text:
-            opening = _OPENING.match(self._pending)
+            opening = re.match(_OPENING, self._pending)
             if not opening:
                 return ""
             self._is_in_text, self._pending = True, self._pending[opening.end() :]
-        ready = _DECODABLE.match(self._pending)
+        ready = re.match(_DECODABLE, self._pending)
         assert ready  # It also matches nothing.
         self._pending = self._pending[ready.end() :]
         return str(json.loads(f'"{ready[0]}"', strict=False))

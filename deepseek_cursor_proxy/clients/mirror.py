@@ -18,7 +18,7 @@ OUR_LINE_END = "]\u2060"  # The invisible character tells a line of ours from a 
 
 # Matches up to the `>`: the last moment at which a tag that is split over chunks can still be broken.
 # A quoted <details> would take the block's own closing tag, so it counts too.
-_TAG = re.compile(r"(?:</think|</?details|<\|im_end\|)\s?(?=>)", re.IGNORECASE)
+_TAG = r"(?i)(?:</think|</?details|<\|im_end\|)\s?(?=>)"
 _LONGEST_TAG = len("<|im_end| ")
 
 
@@ -34,7 +34,8 @@ class TagBreaker:
         self._tail = recent[-_LONGEST_TAG:]
         if ">" not in text:
             return text
-        return _TAG.sub(lambda tag: tag[0] + ("\u200b" if tag.end() >= already_sent else ""), recent)[already_sent:]
+        recent = re.sub(_TAG, lambda tag: tag[0] + ("\u200b" if tag.end() >= already_sent else ""), recent)
+        return recent[already_sent:]
 
 
 class Mirror:

@@ -26,7 +26,7 @@ class Provider(NamedTuple):
     name: str  # As the settings spell it.
     title: str  # As messages spell it.
     url: str = ""  # Its usual address. A server that users run themselves has none.
-    address: str = ""  # A pattern for the end of its host and port.
+    hosts: tuple[str, ...] = ()  # How its hosts end.
     thinking_on: JsonObject = {}
     thinking_off: JsonObject = {}
     relays: str | None = None  # A pattern for the families that get their maker's own switch instead of those two.
@@ -66,7 +66,7 @@ DEEPSEEK = Provider(
     "deepseek",
     "DeepSeek",
     "https://api.deepseek.com",
-    r"deepseek\.com",
+    (".deepseek.com",),
     relays="",
     call_ids="",
     own_names="deepseek",
@@ -84,7 +84,7 @@ DEEPSEEK = Provider(
     takes_any_field=True,
 )
 # An unknown address is most likely a gateway in front of DeepSeek.
-UNKNOWN = DEEPSEEK._replace(url="", address="", call_ids=HEX_ID, own_names="", has_known_ids=False)
+UNKNOWN = DEEPSEEK._replace(url="", hosts=(), call_ids=HEX_ID, own_names="", has_known_ids=False)
 CURSOR = Provider("cursor", "Cursor", takes_reasoning=False)  # The Cursor backend's. No setting names it.
 
 PROVIDERS = (
@@ -93,7 +93,7 @@ PROVIDERS = (
         "openrouter",
         "OpenRouter",
         "https://openrouter.ai/api/v1",
-        r"openrouter\.ai",
+        (".openrouter.ai",),
         {"reasoning": {"effort": EFFORT}},
         {"reasoning": {"enabled": False}},
         efforts={r"deepseek-v4-(pro|flash)(:|$)|gemini-4-(hydrogen|neon)": ("low", "high", "xhigh")},
@@ -108,7 +108,7 @@ PROVIDERS = (
         "opencode",
         "OpenCode",
         "https://opencode.ai/zen/v1",
-        r"opencode\.ai",
+        (".opencode.ai",),
         _ONLY_EFFORT,
         _OFF,
         relays="Kimi|MiniMax|Qwen",  # The hosts of its GLM refuse `thinking`.
@@ -122,7 +122,7 @@ PROVIDERS = (
         "siliconflow",
         "SiliconFlow",
         "https://api.siliconflow.com/v1",
-        r"siliconflow\.(cn|com)",
+        (".siliconflow.cn", ".siliconflow.com"),
         _ENABLE_ON,
         _ENABLE_OFF,
         efforts={"v4-flash": _NO_LOW, "": None},
@@ -133,7 +133,7 @@ PROVIDERS = (
         "volcengine",
         "Volcengine Ark",
         "https://ark.cn-beijing.volces.com/api/v3",
-        r"volces\.com",
+        (".volces.com",),
         _ON,
         _OFF,
         max_tokens=_GENEROUS,
@@ -151,7 +151,7 @@ PROVIDERS = (
         "dashscope",
         "DashScope",
         "https://dashscope.aliyuncs.com/compatible-mode/v1",
-        r"(dashscope[\w-]*|maas)\.aliyuncs\.com|qwencloudapi\.com|qianwenaiapi\.com",
+        (".dashscope.aliyuncs.com", ".maas.aliyuncs.com", ".qwencloudapi.com", ".qianwenaiapi.com"),
         _ENABLE_ON,
         _ENABLE_OFF,
         relays="Qwen",
@@ -170,7 +170,7 @@ PROVIDERS = (
         "fireworks",
         "Fireworks",
         "https://api.fireworks.ai/inference/v1",
-        r"fireworks\.ai",
+        (".fireworks.ai",),
         _ONLY_EFFORT,  # It refuses `thinking` beside an effort.
         _OFF,
         max_tokens=_GENEROUS,
@@ -180,7 +180,7 @@ PROVIDERS = (
         "together",
         "Together",
         "https://api.together.ai/v1",
-        r"together\.(ai|xyz)",
+        (".together.ai", ".together.xyz"),
         {"reasoning": {"enabled": True}, **_ONLY_EFFORT},
         {"reasoning": {"enabled": False}},
         max_tokens=_GENEROUS,
@@ -190,7 +190,7 @@ PROVIDERS = (
         "nvidia",
         "NVIDIA NIM",
         "https://integrate.api.nvidia.com/v1",
-        r"nvidia\.com",
+        (".nvidia.com",),
         _TEMPLATE_ON,  # Flash obeys the effort, and Pro only the template's switch.
         _TEMPLATE_OFF,
         efforts={"": _NO_LOW},
@@ -201,7 +201,7 @@ PROVIDERS = (
         "kimi",
         "Kimi",
         "https://api.moonshot.ai/v1",
-        r"moonshot\.(ai|cn)|kimi\.(com|ai)",
+        (".moonshot.ai", ".moonshot.cn", ".kimi.com", ".kimi.ai"),
         relays="",
         call_ids="",
         own_names=r"kimi|moonshot|^k\d",
@@ -219,7 +219,7 @@ PROVIDERS = (
         "glm",
         "Z.ai",
         "https://api.z.ai/api/paas/v4",
-        r"z\.ai|bigmodel\.cn",
+        (".z.ai", ".bigmodel.cn"),
         relays="",
         for_streamed_calls={"tool_stream": True},
         own_names="glm",
@@ -244,7 +244,7 @@ PROVIDERS = (
         "mimo",
         "Xiaomi MiMo",
         "https://api.xiaomimimo.com/v1",
-        r"xiaomimimo\.com",
+        (".xiaomimimo.com",),
         relays="",
         own_names="mimo",
         models=("mimo-v2.6-pro", "mimo-v2.6-flash"),
@@ -259,7 +259,7 @@ PROVIDERS = (
         "minimax",
         "MiniMax",
         "https://api.minimax.io/v1",
-        r"minimax\.(io|cn)|minimaxi\.com",
+        (".minimax.io", ".minimax.cn", ".minimaxi.com"),
         relays="",
         needs_json_arguments=True,
         own_names="minimax",
@@ -280,7 +280,7 @@ PROVIDERS = (
         "ollama",
         "Ollama",
         "https://ollama.com/v1",
-        r"ollama\.com|[^.]*:11434",
+        (".ollama.com", ":11434"),
         _ONLY_EFFORT,
         _EFFORT_NONE,
         efforts={"^qwen": ("low", "high", "max")},  # It has no `xhigh`.
@@ -324,7 +324,8 @@ def by_name(name: str) -> Provider | None:
 
 def by_address(url: str) -> Provider | None:
     host = urlsplit(url).netloc.lower().removesuffix(":443")
-    return next((row for row in PROVIDERS if row.address and re.search(rf"(^|\.)({row.address})$", host)), None)
+    host = re.sub(r"dashscope[\w-]+", "dashscope", host)  # It adds a region to that name.
+    return next((provider for provider in PROVIDERS if f".{host}".endswith(provider.hosts)), None)
 
 
 def own_call_ids(provider: Provider, family: Family) -> str:

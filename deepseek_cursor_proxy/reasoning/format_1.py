@@ -19,7 +19,7 @@ from .fingerprints import SIZE, Position
 from .ladder import Rung, Turn
 
 _NO_OWNER = b""  # The scope of imported turns, whose rows do not say which API key made them.
-_RANDOM_ID = re.compile(r"(?!.*:[0-9]{1,3}\Z)(?:.*[A-Za-z0-9]{20}|(?!.*[_.-][0-9]{1,3}\Z).{16})", re.DOTALL)
+_RANDOM_ID = r"(?s)(?!.*:[0-9]{1,3}\Z)(?:.*[A-Za-z0-9]{20}|(?!.*[_.-][0-9]{1,3}\Z).{16})"
 _read_json = json.JSONDecoder(
     parse_int=lambda number: float(number) or 0.0, parse_float=lambda number: float(number) or 0.0
 ).decode
@@ -51,9 +51,9 @@ def all_rungs(messages: Sequence[Message], turns: Sequence[Turn], model_settings
         _, previous, asked = before[position]
         words = "user\0" + ((asked.typed_text or "\0".join(image.url for image in asked.images)) if asked else "")
         if turn.calls:
-            return [_by_call(position.scope, call, words) for call in turn.calls if not _RANDOM_ID.match(call.id)]
+            return [_by_call(position.scope, call, words) for call in turn.calls if not re.match(_RANDOM_ID, call.id)]
         earlier = f"turn\0{_ids(previous)}\0{_signature(previous)}" if previous else ""
-        if previous and any(_RANDOM_ID.match(call.id) for call in previous.calls):
+        if previous and any(re.match(_RANDOM_ID, call.id) for call in previous.calls):
             words = ""
         return [_hash(position.scope, f"answer\0{_signature(turn)}{earlier}{words}")]
 
@@ -104,7 +104,7 @@ def _locate(messages: Sequence[Message], scope: bytes) -> dict[int, _Before]:
 
 
 def _by_random_id(scope: bytes, turn: Message) -> list[bytes]:
-    return [_by_call(scope, call) for call in turn.calls if _RANDOM_ID.match(call.id)]
+    return [_by_call(scope, call) for call in turn.calls if re.match(_RANDOM_ID, call.id)]
 
 
 def _by_call(scope: bytes, call: Call, words: str = "") -> bytes:

@@ -19,7 +19,7 @@ SHORTEST_DISTINCT_ANSWER = 50  # In characters. Shorter answers, such as "All te
 
 _RANDOM_END = 16  # In characters.
 _NO_ARGUMENTS: tuple[object, ...] = ({}, {custom_tools.PARAMETER: ""})
-_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]+|\\.?)*"?)|\s+', re.DOTALL)
+_STRING_OR_SPACE = r'(?s)("(?:[^"\\]+|\\.?)*"?)|\s+'
 
 
 class StoredReply(NamedTuple):
@@ -226,7 +226,7 @@ def _call_begins(call: Call, stored: Call) -> bool:
         if custom_tools.unwrap(whole).startswith(sent):
             return True
     # A client may remove the spaces between JSON's tokens, and close the strings and brackets that Stop left open.
-    sent, whole = (_STRING_OR_SPACE.sub(r"\1", arguments) for arguments in (sent, whole))
+    sent, whole = (re.sub(_STRING_OR_SPACE, r"\1", arguments) for arguments in (sent, whole))
     return sent == "{}" or whole.startswith(sent if parse_object(whole) else sent.rstrip('"]}'))
 
 

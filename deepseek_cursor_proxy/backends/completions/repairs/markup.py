@@ -121,7 +121,7 @@ class _Text:
         self._held.append(piece)
         if self._tail:
             self._tail = self._tail[-_LONGEST_TAG:] + piece
-            if not self._breaks.search(self._tail):
+            if "DSML" not in self._tail or not self._breaks.search(self._tail):
                 return ""
         text, free = self.take(), ""
         while self._openers_left and (opener := re.search(f"<{_BLOCK}", text)):

@@ -4,6 +4,7 @@ import json
 import random
 import unittest
 
+from deepseek_cursor_proxy.backends.completions.repairs.context import keep_cut
 from deepseek_cursor_proxy.backends.completions.repairs.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE, image_or_note
 from deepseek_cursor_proxy.backends.completions.repairs.loops import drop_repeats, until_a_loop, without_loop
 from deepseek_cursor_proxy.chat import Delta, Image, Memo, Message
@@ -160,6 +161,11 @@ class Refusals(ProxyTest):
         self.deepseek.will(overflow(1_048_000, 64_000))
         self.assertRefused(self.chat(), 400, "/summarize")
         self.assertEqual(len(self.deepseek.requests), 1)
+
+    def test_the_details_of_a_turn_go_with_its_reasoning_up_to_the_cut_and_no_further(self):
+        turn = Message("assistant", reasoning="Hm.", is_restored=True, memo=Memo(details="[{}]"))
+        plan = keep_cut(planned({})._replace(messages=(turn, turn), cut=0), Outcome("", CALLER, UNKNOWN, 0))
+        self.assertEqual([(one.reasoning, one.memo.details) for one in plan.messages], [("", ""), ("Hm.", "[{}]")])
 
     def test_refusals_are_mended_five_times_at_most(self):
         self.deepseek.will(*(overflow(815_000 + step, 384_000) for step in range(6)))

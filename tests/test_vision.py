@@ -2,10 +2,13 @@
 
 import itertools
 import json
+import sys
+import unittest
 from unittest import mock
 
 from deepseek_cursor_proxy.backends.completions import vision
 from deepseek_cursor_proxy.backends.completions.repairs.images import BROKEN_IMAGE_NOTE, IMAGE_NOTE
+from deepseek_cursor_proxy.outcome import Outcome
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
 
 from .support.accounts import AccountsTest, usage
@@ -13,6 +16,7 @@ from .support.client import KEY, OUTSIDE, assistant, chat_body, result, system, 
 from .support.deepseek import FakeDeepSeek, Gate, Say, Silence, call, refuse
 from .support.loopback import eventually
 from .support.pictures import PNG, image
+from .support.stages import CALLER, NOTEBOOK, planned
 
 
 def picture(number):
@@ -316,3 +320,21 @@ class NamedLimits(VisionTest):
     def test_a_limit_that_the_chat_is_within_is_passed_on(self):
         self.deepseek.will(refuse(400, "At most 4 image(s) may be provided in one prompt."))
         self.assertRefused(self.chat(asks(picture(1)), model="deepseek-flash"), 400, "At most 4")
+
+
+class ManyImages(unittest.TestCase):
+    def calls_made(self, model, count):
+        """How many functions run to read a message with this many images, and to fit them to the model."""
+        body = {"model": model, "messages": [asks(*(image(PNG + b"%d" % number) for number in range(count)))]}
+        calls = itertools.count()
+        self.addCleanup(sys.setprofile, sys.getprofile())
+        sys.setprofile(lambda *event: next(calls))
+        plan = planned(body)
+        describer = vision.Describer(lambda plan: "", NOTEBOOK, None)
+        describer.fit_images(plan, Outcome("", CALLER, plan.request.profile, 0))
+        return next(calls)
+
+    def test_the_work_grows_in_step_with_their_number(self):
+        for model in ("deepseek-flash", "deepseek-v4-pro"):
+            self.calls_made(model, 1)  # This compiles the patterns.
+            self.assertLess(self.calls_made(model, 4000), 8.5 * self.calls_made(model, 500))

@@ -1,4 +1,4 @@
-"""Reads messages and tools in the five dialects that clients send to the chat route.
+"""Reads messages and tools in the five dialects that clients send to the chat endpoint.
 
 Cursor picks one by the model's name: plain chat, OpenAI's Responses items and custom tools for GPT names, and
 Anthropic's blocks for Claude names. Old programs send OpenAI's legacy `functions`. Dialects come mixed, so each item

@@ -8,7 +8,6 @@ import secrets
 import time
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quoted
-from typing import Protocol
 
 from ..chat import Call, CallPiece, Delta, Profile, Reply
 from ..errors import ProxyError
@@ -19,22 +18,6 @@ from . import custom_tools
 from .mirror import Mirror, TagBreaker
 
 _HIDDEN = (401, 429)  # For these, and for any 5xx, Cursor shows words of its own.
-
-
-class Writer(Protocol):
-    """Turns a reply into the text that its client gets."""
-
-    def write(self, delta: Delta, plan: Plan, notices: Sequence[str] = ()) -> str:
-        """What to send for this delta of this plan's model, after these lines of ours. It may be nothing."""
-
-    def break_off(self, words: str) -> str:
-        """What to send ahead of an error with these words."""
-
-    def end(self, reply: Reply) -> str: ...
-
-
-def writer_for(plan: Plan) -> Writer:
-    return StreamWriter(plan) if plan.request.stream else WholeWriter(plan)
 
 
 class StreamWriter:
@@ -52,6 +35,7 @@ class StreamWriter:
         self._chunk_start = ""
 
     def write(self, delta: Delta, plan: Plan, notices: Sequence[str] = ()) -> str:
+        """What to send for this delta of this plan's model, after these lines of ours. It may be nothing."""
         told = "".join(map(self._mirror.tell, notices)) if notices and self._mirror else ""
         events = ""
         if plan is not self._plan or not self._envelope:
@@ -77,7 +61,7 @@ class StreamWriter:
         return events
 
     def break_off(self, words: str) -> str:
-        """A mirror that is left open would swallow everything after it."""
+        """What to send ahead of an error with these words. A mirror that is left open would swallow it."""
         events = self.write(Delta(), self._plan, [words])
         closer = self._mirror.close() if self._mirror else ""
         return events + self._event({"content": closer}) if closer else events
@@ -171,6 +155,13 @@ class WholeWriter:
         return Call(call.id, self._plan.tools.client_names.get(call.name, call.name), arguments)
 
 
+Writer = StreamWriter | WholeWriter
+
+
+def writer_for(plan: Plan) -> Writer:
+    return StreamWriter(plan) if plan.request.stream else WholeWriter(plan)
+
+
 def _envelope(source: JsonObject, plan: Plan, kind: str) -> JsonObject:
     envelope = {
         "id": source.get("id") or f"chatcmpl-{secrets.token_hex(16)}",
@@ -198,9 +189,8 @@ def error_json(error: ProxyError, profile: Profile) -> tuple[int, JsonObject]:
     """The status and the body with which this client will show the error's own words."""
     kind = "api_error" if error.status >= 500 else "invalid_request_error"
     details = {"message": error.message, "type": kind, "param": None, "code": error.code, **error.fields}
-    if not profile.hides_errors or (
-        error.status < 500 and error.status not in _HIDDEN and error.code != "daily_budget"
-    ):
+    is_hidden = error.status >= 500 or error.status in _HIDDEN or error.code == "daily_budget"
+    if not (profile.hides_errors and is_hidden):
         return error.status, {"error": details}
     # Only a 400 is known to be shown as it is, and Cursor takes even that for a rate limit if it has these words.
     message = error.message.replace("overloaded_error", "overloaded").replace("rate_limit_error", "rate limit")

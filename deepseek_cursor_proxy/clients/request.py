@@ -11,12 +11,10 @@ from .dialects import objects, optional
 from .mirror import OUR_LINE_END, without_mirror, without_our_lines
 
 _RANGES = {"temperature": (0, 2), "top_p": (0, 1), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2)}
-_READ_ELSEWHERE = frozenset(
-    (
-        *("model", "messages", "input", "instructions", "system", "tools", "tool_choice", "cursor_params"),
-        *("thinking", "reasoning_effort", "stream", "stream_options", "response_format"),
-    )
-)
+_READ_ELSEWHERE = {
+    *("model", "messages", "input", "instructions", "system", "tools", "tool_choice", "cursor_params"),
+    *("thinking", "reasoning_effort", "stream", "stream_options", "response_format"),
+}
 
 
 def parse_request(
@@ -30,11 +28,10 @@ def parse_request(
 ) -> ChatRequest:
     """`deployment` is the model's name in an Azure-style address."""
     try:
-        return _read(read_json_body(body), settings, caller, user_agent, deployment, note)._replace(
-            session_id=session_id
-        )
+        request = _read(read_json_body(body), settings, caller, user_agent, deployment, note)
     except RecursionError:
         raise BadRequest("body", "is nested too deeply.") from None
+    return request._replace(session_id=session_id)
 
 
 def read_json_body(body: bytes) -> JsonObject:

@@ -56,7 +56,7 @@ class Family(NamedTuple):
     has_reminders: bool = False  # It knows the role `latest_reminder`.
 
     # What goes wrong with it.
-    is_repaired: bool = True  # A reply without an answer, with a loop or with a stall is mended.
+    is_repaired: bool = True  # A reply without an answer, or with a loop, is mended.
     leaks_markup: bool = False
 
     def can_see(self, model: str) -> bool:

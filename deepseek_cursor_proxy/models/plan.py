@@ -62,6 +62,13 @@ class Plan(NamedTuple):
         memo = self.memo._replace(marks=(*self.memo.marks, f"{word} {self.label}"))
         return self._replace(marks=self.marks | {word}, memo=memo)
 
+    def with_reasoning_on_each_turn(self) -> "Plan":
+        """For a chat that was restored for a model that does not think. One that does wants at least "" on each."""
+        messages = (
+            one._replace(reasoning=one.reasoning or "") if one.role == "assistant" else one for one in self.messages
+        )
+        return self._replace(messages=tuple(messages))
+
     def texts(self) -> Iterator[str]:
         """All that the model reads."""
         yield to_text(self.tools.definitions)

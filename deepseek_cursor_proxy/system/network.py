@@ -105,22 +105,22 @@ def tls_context() -> ssl.SSLContext:
 
 
 def _unreachable(address: str, proxy: NetworkProxy | None, error: Exception) -> UpstreamError:
-    route = f"{address} through {proxy}" if proxy else address
+    target = f"{address} through {proxy}" if proxy else address
     if isinstance(error, ssl.SSLCertVerificationError):
         return UpstreamError(
-            f"The certificate of {route} is not trusted ({error.verify_message}). Behind a company proxy, set"
+            f"The certificate of {target} is not trusted ({error.verify_message}). Behind a company proxy, set"
             " SSL_CERT_FILE to a PEM file with its CA. On Windows, open the address once in Edge, which makes Windows"
             " fetch a missing root certificate. Then start the proxy again.",
             transient=False,
         )
     if "Tunnel connection failed: 407" in str(error):
         message = (
-            f"Cannot reach {route}, which wants a login (407). Set HTTPS_PROXY=http://user:password@host:port,"
+            f"Cannot reach {target}, which wants a login (407). Set HTTPS_PROXY=http://user:password@host:port,"
             " or check the password there."
         )
         return UpstreamError(message, transient=False)
     advice = "that this proxy runs, or set NO_PROXY=* to go without it" if proxy else "the network and the address"
-    return UpstreamError(f"Cannot reach {route} ({reason_of(error)}). Check {advice}.")
+    return UpstreamError(f"Cannot reach {target} ({reason_of(error)}). Check {advice}.")
 
 
 def reason_of(error: Exception) -> str:

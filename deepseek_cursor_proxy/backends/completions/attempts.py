@@ -24,7 +24,6 @@ from .repairs.retry import MAX_BILLED, Retry
 MAX_MENDED = 5  # One request can meet a retired name, two limits and a full context.
 NEARLY_FULL = 0.85  # This share of a model's window leaves a few steps in which to summarise.
 
-
 Repair = TypeVar("Repair")
 
 

@@ -166,9 +166,8 @@ def think_as_learned(plan: Plan, outcome: Outcome) -> Plan:
     lesson, changes = plan.lesson, []
     if lesson.always_thinks and not plan.thinking.enabled:
         changes.append("cannot stop thinking, so it thinks as little as it can")
-        # The request was planned without thinking. With it, each turn needs its field, and a choice may be refused.
-        messages = tuple(map(_with_reasoning_field, plan.messages))
-        plan = with_tools(plan._replace(thinking=Thinking(True, "low"), messages=messages), outcome.note)
+        plan = plan._replace(thinking=Thinking(True, "low")).with_reasoning_on_each_turn()
+        plan = with_tools(plan, outcome.note)  # A model that thinks may refuse the choice of tools.
     if lesson.efforts is not None and _usual_effort(plan) != effort_of(plan):
         changes.append(f"refuses the effort {_usual_effort(plan)}, so it gets {effort_of(plan) or 'its own default'}")
     for name, enabled in sorted(lesson.refused_fields):
@@ -179,10 +178,6 @@ def think_as_learned(plan: Plan, outcome: Outcome) -> Plan:
         if outcome.attempts or plan.messages[-1].role == "user":  # Once a round is enough.
             outcome.tell(f"{plan.label} {change}.")
     return plan
-
-
-def _with_reasoning_field(message: Message) -> Message:
-    return message._replace(reasoning=message.reasoning or "") if message.role == "assistant" else message
 
 
 def thinking_fields(plan: Plan) -> JsonObject:

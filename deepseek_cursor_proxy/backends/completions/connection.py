@@ -23,6 +23,7 @@ from .enquiries import Balance
 from .refusals import named_limit, refusal
 from .stream import StreamReader
 
+_CHAT_PATH = "/chat/completions"
 # These are in seconds.
 LESSON_LIFETIME = 3600  # A gateway's limit may be that of whichever host was up.
 MODELS_PAUSE = 30  # Between two questions.
@@ -63,9 +64,7 @@ class Connection:
         opening = next(filter(None, typed), "") if route.provider.session_header else ""
         headers = route.headers(route.api_key_for(plan.request.caller), opening)
         try:
-            with self.pool.request(
-                "POST", "/chat/completions", headers, encode(attempt.body), cancellation
-            ) as exchange:
+            with self.pool.request("POST", _CHAT_PATH, headers, encode(attempt.body), cancellation) as exchange:
                 response = exchange.response
                 if response.status != 200:
                     raise refusal(response.status, exchange.body(), route, response.getheader("Retry-After"))

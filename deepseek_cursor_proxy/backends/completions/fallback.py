@@ -13,15 +13,11 @@ STAY_SECONDS = 300  # For this long after a provider has failed, its chats go st
 
 
 def with_chat_of(plan: Plan, substitute: Plan) -> Plan:
-    """The fallback's plan with the plan's restored messages. A model that thinks wants at least "" on every turn."""
-    messages = plan.messages
-    if substitute.thinking.enabled and not plan.thinking.enabled:
-        messages = tuple(
-            one._replace(reasoning=one.reasoning or "") if one.role == "assistant" else one for one in messages
-        )
-    return substitute._replace(
-        messages=messages, is_fallback=True, memo=substitute.memo._replace(in_place_of=plan.label)
-    )
+    """The fallback's plan with the plan's restored messages."""
+    memo = substitute.memo._replace(in_place_of=plan.label)
+    substitute = substitute._replace(messages=plan.messages, is_fallback=True, memo=memo)
+    starts_thinking = substitute.thinking.enabled and not plan.thinking.enabled
+    return substitute.with_reasoning_on_each_turn() if starts_thinking else substitute
 
 
 def first_of(plan: Plan, substitute: Plan, diversion: Diversion | None) -> Plan:

@@ -216,18 +216,17 @@ def named_limit(kind: str, message: str) -> int | None:
 def context_sizes(message: str) -> tuple[int, int]:
     """The tokens that the context holds, and those of the prompt, or zeros if the refusal does not say both."""
     window, prompt = named_limit("window", message), named_limit("prompt", message)
-    if found := re.search(
-        r"requested about (\d{1,12}) tokens \((?:.*?(\d{1,12}) in the output)?", message
-    ):  # OpenRouter
+    openrouters = r"requested about (\d{1,12}) tokens \((?:.*?(\d{1,12}) in the output)?"
+    if found := re.search(openrouters, message):
         prompt = int(found[1]) - int(found[2] or 0)
     return (window, prompt) if window and prompt else (0, 0)
 
 
-def _failure(status: int, body: JsonObject, fallback: str, route: Route) -> UpstreamError:
+def _failure(status: int, body: JsonObject, plain_text: str, route: Route) -> UpstreamError:
     minimaxs = member(body, "base_resp")
     details = member(body, "error") or {"message": body.get("error") or body.get("detail"), **body}
     message = as_text(details.get("message") or minimaxs.get("status_msg"))[:2000]
-    message = message or f"{route.title} answered HTTP {status}: {fallback or 'no details'}"
+    message = message or f"{route.title} answered HTTP {status}: {plain_text or 'no details'}"
     # OpenRouter keeps the real cause in `metadata`, and some others write it as a sentence into `param`.
     metadata, param = member(details, "metadata"), as_text(details.get("param"))
     if inner := as_text(metadata.get("raw")) or (param if " " in param else ""):

@@ -437,9 +437,8 @@ def _fits(schema: Any) -> bool:
 
 def _fits_scalar(schema: JsonObject, kind: str) -> bool:
     if kind == "string":
-        return schema.get("format") in _STRICT_FORMATS and all(
-            isinstance(value, str) for value in schema.get("enum", ())
-        )
+        has_only_texts = all(isinstance(value, str) for value in schema.get("enum", ()))
+        return has_only_texts and schema.get("format") in _STRICT_FORMATS
     numbers = [schema[keyword] for keyword in _NUMERIC_KEYWORDS if schema.get(keyword) is not None]
     if kind == "integer":
         return all(type(number) is int and abs(number) < 2**63 for number in numbers)

@@ -29,11 +29,8 @@ def with_tools(plan: Plan, note: Note) -> Plan:
     if not plan.family.takes_json_schema and any(tool.strict for tool in request.tools):
         # DeepSeek refuses `strict` in JSON mode, and on only some of the tools. So one tool decides for all.
         schemas = (function.get("parameters", {}) for function in functions.values())
-        if (
-            all(tool.strict for tool in request.tools)
-            and not request.response_format
-            and all(map(can_be_strict, schemas))
-        ):
+        is_on_all = all(tool.strict for tool in request.tools)
+        if is_on_all and not request.response_format and all(map(can_be_strict, schemas)):
             functions = {name: function | {"strict": True} for name, function in functions.items()}
         else:
             note("left out `strict`, which is sent only on all tools, for simple schemas, outside JSON mode")

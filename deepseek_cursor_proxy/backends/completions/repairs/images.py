@@ -24,11 +24,10 @@ def image_or_note(image: Image, role: str, has_files: bool = True) -> Image | st
         data = base64.b64decode(image.url[inline.end() :] + "==")  # Padding is often left out, and more does no harm.
     except ValueError:
         return BROKEN_IMAGE_NOTE
-    kind = _kind_if_whole(data)
-    # The bytes decide the type, because tools often give a screenshot the wrong one.
-    return (
-        image._replace(url=f"data:image/{kind};base64,{base64.b64encode(data).decode()}") if kind else BROKEN_IMAGE_NOTE
-    )
+    kind = _kind_if_whole(data)  # The bytes decide the type, because tools often give a screenshot the wrong one.
+    if not kind:
+        return BROKEN_IMAGE_NOTE
+    return image._replace(url=f"data:image/{kind};base64,{base64.b64encode(data).decode()}")
 
 
 def _kind_if_whole(data: bytes) -> str:

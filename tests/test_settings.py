@@ -225,7 +225,7 @@ class Values(SettingsTest):
 
     def test_no_secret_is_in_their_repr(self):
         settings = self.load("api_key: sk-a\naccess_token: sk-b\nkimi.api_key: sk-c\nkimi.extra_headers: A=sk-d")
-        self.assertRegex(repr((settings, settings.main, settings.added)), "^(?!.*sk-).*port=9000.*base_url=")
+        self.assertNotIn("sk-", repr((settings, settings.main, settings.added)))
 
     def test_each_value_knows_its_source(self):
         (self.home / ".env").write_text("CURSOR_API_KEY=k")

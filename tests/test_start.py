@@ -133,6 +133,13 @@ class Restart(BackgroundTest):
             self.assertEqual(self.do("restart")[0], 2, text)
         self.assertEqual(proxy.chat().status, 200)
 
+    def test_it_stops_nothing_if_the_log_file_cannot_be_written(self):
+        proxy = self.running()
+        (self.home / "a-folder").mkdir()
+        status, output = self.do("restart", "--log-file", "a-folder")
+        self.assertRegex(output, "Cannot start the proxy in the background: .*a-folder")
+        self.assertEqual((status, proxy.chat().status), (1, 200))
+
     def test_a_port_that_names_no_proxy_does_not_start_a_second_one(self):
         self.running()
         port = free_port()
@@ -181,6 +188,10 @@ class DotEnv(BackgroundTest):
                 launch = running.Launch().renewed({"backend": "cursor"})
                 os.chdir(self.home / "cloned")
                 self.assertEqual(launch.renewed({}).settings(os.environ).access_token, expected)
+
+    def test_a_command_warns_of_an_ignored_host_once(self):
+        (self.home / ".env").write_text("CURSORPIPE_HOST=localhost")
+        self.assertEqual(self.succeed("config", "--backend", "cursor").count("CURSORPIPE_HOST is ignored"), 1)
 
     def test_the_cursor_backend_starts_and_restarts_with_its_key_from_there(self):
         launcher = install_script(self.home / "bin", "bridge", "tests.support.bridge", self.home, "new")

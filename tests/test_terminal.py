@@ -92,7 +92,7 @@ class Lines(OutputTest):
 
 class Background(OutputTest):
     def test_lines_of_both_streams_arrive_in_order(self):
-        with terminal.in_background(20):
+        with terminal.deferred_output(20):
             terminal.say("one")
             log.info("two")
             print("three")
@@ -100,7 +100,7 @@ class Background(OutputTest):
 
     def test_a_blocked_console_holds_up_neither_a_line_nor_the_end(self):
         console = Blocked()
-        with redirect_stderr(console), terminal.in_background(0.01):
+        with redirect_stderr(console), terminal.deferred_output(0.01):
             log.info("one")
             log.info("two")
         self.assertEqual(console.getvalue(), "")
@@ -120,13 +120,13 @@ class Background(OutputTest):
         self.assertRegex(console.getvalue(), r"\Aa\nb\nc\nSome lines are missing here.*\ng\n\Z")
 
     def test_a_missing_stream_does_not_stop_the_other(self):
-        with redirect_stdout(None), terminal.in_background(20):
+        with redirect_stdout(None), terminal.deferred_output(20):
             terminal.say("lost")
             log.info("kept")
         self.assertRegex(self.screen.getvalue(), r"\A\S+ kept\n\Z")
 
     def test_a_broken_pipe_does_not_stop_the_other_stream(self):
-        with redirect_stdout(mock.Mock(**{"write.side_effect": BrokenPipeError})), terminal.in_background(20):
+        with redirect_stdout(mock.Mock(**{"write.side_effect": BrokenPipeError})), terminal.deferred_output(20):
             terminal.say("lost")
             log.info("kept")
         self.assertRegex(self.screen.getvalue(), r"\A\S+ kept\n\Z")

@@ -109,7 +109,7 @@ def parse(arguments: Sequence[str]) -> Arguments:
             raise SettingsError(
                 f"A key in a flag shows in process lists. Run {config_command(key)}, or set PROXY_{key.upper()}."
             )
-    for option in given.keys() - _COMMANDS[name].options:
+    if option := next((one for one in given if one not in _COMMANDS[name].options), None):
         owner = next(other for other in _COMMANDS if option in _COMMANDS[other].options)
         flag = sources.flag_of(option)
         raise SettingsError(f"{flag} belongs to another command. Run {command(f'{owner} {flag}'.strip())}.")

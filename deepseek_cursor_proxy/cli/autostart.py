@@ -122,20 +122,18 @@ class Autostart:
             import_root=str(IMPORT_ROOT),
             arguments=launch._replace(log_file="").arguments(),
         )
-        with _explained():
+        with _os_errors_explained():
             self._keep_own_entry()
             self._service.turn_on(self._command)
             write_private(self._script, script.encode(), "wb")
 
     def start(self, old: Running | None) -> Running:
         """Run the script as a login would, in place of the old proxy."""
-        if old:
-            old.stop()
-        with _explained():
-            return running.started_by(lambda: self._service.start(self._command))
+        with _os_errors_explained():
+            return running.started_by(lambda: self._service.start(self._command), old, default_log())
 
     def turn_off(self) -> None:
-        with _explained():
+        with _os_errors_explained():
             self._keep_own_entry()
             self._service.turn_off()
             self._script.unlink(missing_ok=True)
@@ -181,7 +179,7 @@ class Autostart:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _os_errors_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:

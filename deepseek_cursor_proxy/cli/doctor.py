@@ -163,7 +163,7 @@ def _of_a_route(
 ) -> Iterator[Finding]:
     """Only the route of this model gets a tool loop, because that costs money."""
     chosen = names.named(model, offer)
-    needs_clients_key = not (route.name or route.held_key or route.is_own_server)
+    needs_clients_key = _needs_clients_key(route)
     if needs_clients_key and route != chosen.route:
         text = f"the proxy holds no key for it. To check it with yours, add --model {next(iter(route.models), 'NAME')}"
         yield Finding(route.title, "skip", text)
@@ -185,6 +185,10 @@ def _of_a_route(
         yield from prove(settings, api_key if needs_clients_key else "", model)
 
 
+def _needs_clients_key(route: Route) -> bool:
+    return not (route.name or route.held_key or route.is_own_server)
+
+
 def _clients_key(route: Route) -> str:
     """DEEPSEEK_API_KEY goes to DeepSeek's own host alone, whatever the `provider` setting says."""
     is_deepseeks = providers.by_address(route.url) is providers.DEEPSEEK
@@ -193,9 +197,11 @@ def _clients_key(route: Route) -> str:
 
 
 def _access(settings: Settings, run: Running | None, clients_key: str) -> str:
-    for key, where in run.launch.withheld.items() if run else ():
-        if key in ("api_key", "access_token") and key not in settings.origins:
-            raise CheckSkipped(f"{where} of the running proxy decides that, and doctor cannot read it")
+    for key in ("api_key", "access_token"):
+        if run and key in run.launch.withheld and key not in settings.origins:
+            raise CheckSkipped(
+                f"{run.launch.withheld[key]} of the running proxy decides that, and doctor cannot read it"
+            )
     if clients_key:
         Gate(settings).admit(Caller(clients_key, is_local=False))
         return "this key may use the public URL"
@@ -212,12 +218,12 @@ def _of_other_models(route: Route, offer: Offer, settings: Settings) -> Iterator
 def _other_model(route: Route, other: names.Choice, settings: Settings) -> str:
     """One caller must be allowed both routes, and the token is no key for a main provider whose key is not held."""
     target = other.route
-    for one in (route, target) if route != target and not settings.access_token else ():
-        if not (one.name or one.held_key or one.is_own_server):
-            raise CheckFailed(
-                f"No client can use both {route.title} and {target.title}, because the proxy holds no API key for"
-                f" {one.title}. Give it one with {config_command('api_key')}."
-            )
+    keyless = next(filter(_needs_clients_key, (route, target)), None)
+    if keyless and route != target and not settings.access_token:
+        raise CheckFailed(
+            f"No client can use both {route.title} and {target.title}, because the proxy holds no API key for"
+            f" {keyless.title}. Give it one with {config_command('api_key')}."
+        )
     if target.refusal_for(Caller()):
         raise CheckSkipped(f"the proxy has no key that it may send to {target.title}")
     return f"{checks.model(target, target.held_key, other.model.name)}, for the chats at {route.title}"

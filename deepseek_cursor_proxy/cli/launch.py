@@ -48,6 +48,11 @@ class Launch(NamedTuple):
     folder: str = "."  # Where it reads .env. It is "" if no such file gave it anything.
     log_file: str = ""  # It is "" for one that writes to its terminal.
 
+    @property
+    def log_path(self) -> Path:
+        """Where it logs when it runs in the background."""
+        return Path(self.log_file or default_log())
+
     def settings(self, environment: Mapping[str, str], text: str | None = None, is_quiet: bool = True) -> Settings:
         """`environment` gives the secrets, and `text` stands for the config file's. No file is created."""
         environment = {**environment, **self.variables}
@@ -57,7 +62,7 @@ class Launch(NamedTuple):
         return sources.load(self.flags, environment, text, is_quiet=is_quiet, folder=folder)
 
     def arguments(self) -> list[str]:
-        return [*spelled(self.flags), f"--log-file={self.log_file or default_log()}"]
+        return [*spelled(self.flags), f"--log-file={self.log_path}"]
 
     def with_flags(self, flags: Mapping[str, str]) -> "Launch":
         """These win over its own. Two flags name the tunnel, and either replaces both."""
@@ -93,7 +98,7 @@ class Launch(NamedTuple):
 
     def frozen(self, settings: Settings, environment: Mapping[str, str]) -> "Launch":
         """What gave these settings, in a form that gives them again in another folder and another environment."""
-        variables, withheld = _of_the_network(environment)
+        variables, withheld = _other_variables(environment)
         flags, values = dict(self.flags), settings.by_key()
         for key, entry in settings.origins.items():
             if entry.source in ("file", "default"):
@@ -106,14 +111,14 @@ class Launch(NamedTuple):
                 variables[entry.where] = str(values[key]) if is_path else environment[entry.where]
             elif entry.source == "flag" and isinstance(values.get(key), Path):
                 flags[key] = str(values[key])
-        if flags.get("config") or any(map(environment.get, sources.CONFIG_VARIABLES)):
+        if sources.named_config(flags, environment):
             flags["config"] = str(settings.config_path)
         reads_dotenv = any(entry.source == "dotenv" for entry in settings.origins.values())
         folder = os.path.abspath(self.folder) if reads_dotenv else ""
         return Launch({name: text for name, text in flags.items() if text}, variables, withheld, folder, self.log_file)
 
 
-def _of_the_network(environment: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+def _other_variables(environment: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """The variables that are no settings: those to save, and those that hold a secret."""
     saved = {"PATH": os.pathsep.join(path_folders(environment)), PROGRAM_VARIABLE: program()}
     withheld = {}

@@ -43,11 +43,10 @@ def ask_for_providers(draft: Draft) -> None:
 def _ask_for_key(draft: Draft, name: str) -> None:
     """A provider that is being added may be incomplete until it has its key."""
     route = None if draft.problem() else routes_of(draft.settings()).get(name)
-    row = route.provider if route else providers.by_name(name) or providers.UNKNOWN
-    key, title = f"{name}.api_key".lstrip("."), route.title if route else row.title
-    held_key = route.held_key if route else ""
-    if row.keys_page and not held_key:
-        say(f"   Make one at {row.keys_page}")
+    route = route or Route(name, providers.by_name(name) or providers.UNKNOWN)
+    key, title, held_key = route.setting("api_key"), route.title, route.held_key
+    if route.provider.keys_page and not held_key:
+        say(f"   Make one at {route.provider.keys_page}")
     if not (name or held_key):
         say(f"   Leave it empty to use only another provider, or to type your {title} key into Cursor.")
     question = f"   {title} API key (hidden) [{'keep the present one' if held_key else _NONE}]: "
@@ -59,7 +58,7 @@ def _ask_for_key(draft: Draft, name: str) -> None:
                 say(f"   {winner} Remove it, or the proxy will not use this key.")
             return
         draft.changes = earlier
-    if route and held_key and not name:
+    if held_key and not name:
         try:
             _try_key(route, held_key)
         except (SetupError, UpstreamError) as error:

@@ -20,7 +20,7 @@ from ..system.connections import ask_locally, fetch
 from ..system.files import beside, replace_private
 from ..system.jsontext import JsonObject, parse_object
 from ..system.network import local_address
-from ..system.terminal import say
+from ..system.terminal import LogFile, say
 from .launch import Launch, default_log, own_folder
 
 AUTOSTART_SCRIPT = "autostart.py"
@@ -103,8 +103,11 @@ def note_failure(error: Exception) -> None:
         replace_private(_failure_file(), str(error).encode(errors="backslashreplace"))
 
 
-def started_by(start: Callable[[], object]) -> Running:
-    """The proxy that this function starts, once it answers."""
+def started_by(start: Callable[[], object], old: Running | None, log_file: Path) -> Running:
+    """The proxy that this function starts in place of the old one, once it answers."""
+    LogFile(log_file).write("")  # A proxy that cannot write its log ends without a word, so try that first.
+    if old:
+        old.stop()
     known = {file: _stamp(file) for file in _own_files()}
 
     def newcomers() -> list[Running]:
@@ -146,7 +149,7 @@ def launch_of(run: Running | None, flags: Mapping[str, str]) -> Launch:
 
 def _fits(run: Running, flags: Mapping[str, str]) -> bool:
     port, backend = (flags.get(name, "").strip().lower() for name in ("port", "backend"))
-    names_a_config = flags.get("config") or any(map(environ.get, sources.CONFIG_VARIABLES))
+    names_a_config = sources.named_config(flags, environ)
     return (
         port in ("", "0", run.address.rpartition(":")[2])
         and backend in ("", run.backend)

@@ -18,7 +18,7 @@ from ..server.service import Service
 from ..settings import hosts, sources
 from ..settings.schema import NEED_RESTART, Settings
 from ..system.limits import Limits
-from ..system.terminal import has_screen, in_background, say
+from ..system.terminal import deferred_output, has_screen, say
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def _serve(flags: Mapping[str, str], log_file: str) -> None:
     watcher = ConfigWatcher(settings, load)
     _allow_descriptors(limits.connections)
     signals = _catch_signals()
-    with in_background():
+    with deferred_output():
         proxy = Proxy(settings, limits)
         from .launch import Launch  # These are imported once we are listening, to start sooner.
         from .running import findable
@@ -77,7 +77,7 @@ class ConfigWatcher:
         """An editor may save in several writes, so a content counts once two checks in a row have seen it."""
         self._check_hosts(proxy)
         seen, self._seen = self._seen, self._content()
-        if seen == self._seen != self._handled:
+        if seen == self._seen and seen != self._handled:
             self._handled, was_wrong = seen, proxy.activity.settings_problem
             try:
                 problem = self._apply(proxy, seen)
@@ -109,13 +109,11 @@ class ConfigWatcher:
         old, new = service.settings.by_key(), wanted.by_key()
         changed = [key for key in old | new if old.get(key) != new.get(key)]
         waiting = [key for key in changed if key in NEED_RESTART]
-        if "backend" not in waiting and changed != waiting:  # The other settings depend on the backend.
+        applying = [key for key in changed if key not in NEED_RESTART]
+        if applying and "backend" not in waiting:  # The other settings depend on the backend.
             entered = _what_to_enter(service)
             proxy.apply(wanted._replace(**{key: old[key] for key in waiting}))
-            log.info(
-                "The config file has changed, and these apply now: %s.",
-                ", ".join(one for one in changed if one not in waiting),
-            )
+            log.info("The config file has changed, and these apply now: %s.", ", ".join(applying))
             say(*(line for line in _what_to_enter(proxy.service) if line not in entered))
             proxy.service.look_around()
         return f"The change of {', '.join(waiting)} needs a restart: run {command('restart')}." if waiting else ""
@@ -149,12 +147,10 @@ def _allow_descriptors(connections: int) -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < 4 * connections:
+        wanted = 4 * connections if hard < 0 else min(4 * connections, hard)  # A negative limit is none.
+        if 0 <= soft < wanted:
             with suppress(ValueError, OSError):
-                resource.setrlimit(
-                    resource.RLIMIT_NOFILE,
-                    (4 * connections if hard < 0 else min(4 * connections, hard), hard),
-                )
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def instructions(service: Service, address: str) -> list[str]:

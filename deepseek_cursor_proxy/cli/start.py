@@ -26,7 +26,7 @@ def start(flags: Mapping[str, str], log_file: str) -> int:
     if run := running.find(flags):
         say(f"The proxy was already running, so nothing was changed. {command('restart')} starts it anew.")
     else:
-        run = _replace(None, flags, log_file)
+        run = _start_in_place_of(None, flags, log_file)
     control.show(run, with_secrets=has_screen())
     return 0
 
@@ -39,11 +39,11 @@ def restart(flags: Mapping[str, str], log_file: str) -> int:
             f" values. To move it, run {config_command('port', 'PORT')} and {command('restart')}."
             f" {command('start')} with your flags runs a second one."
         )
-    control.show(_replace(run, flags, log_file), with_secrets=has_screen())
+    control.show(_start_in_place_of(run, flags, log_file), with_secrets=has_screen())
     return 0
 
 
-def _replace(old: Running | None, flags: Mapping[str, str], log_file: str) -> Running:
+def _start_in_place_of(old: Running | None, flags: Mapping[str, str], log_file: str) -> Running:
     """All that can be checked is checked while the old proxy still runs."""
     autostart = Autostart()
     saved = autostart.saved() if not old or autostart.runs(old) else None
@@ -67,8 +67,6 @@ def _replace(old: Running | None, flags: Mapping[str, str], log_file: str) -> Ru
 
 def in_background(launch: Launch, old: Running | None) -> Running:
     """Start a proxy that outlives this terminal, in place of the old one. It inherits our secret variables."""
-    if old:
-        old.stop()
     # The empty entry of sys.path is the current folder, from which nothing may be imported.
     path = f"[{str(IMPORT_ROOT)!r}, *filter(None, sys.path)]"
     code = f"import sys; sys.path[:] = {path}; import deepseek_cursor_proxy.__main__"
@@ -83,7 +81,7 @@ def in_background(launch: Launch, old: Running | None) -> Running:
 
         try:
             own_folder().mkdir(mode=0o700, exist_ok=True)
-            run = running.started_by(begin)
+            run = running.started_by(begin, old, launch.log_path)
         except OSError as error:
             raise SetupError(f"Cannot start the proxy in the background: {error}. Run {command()} itself.") from None
         undo.pop_all()

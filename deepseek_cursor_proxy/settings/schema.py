@@ -57,7 +57,7 @@ class ProviderSettings(NamedTuple):
     subagent_model: str | None = None
 
     def __repr__(self) -> str:
-        return f"ProviderSettings({_without_secrets(self._asdict())})"
+        return f"ProviderSettings({self.base_url!r})"  # Other fields hold secrets.
 
     @property
     def held_key(self) -> str | None:
@@ -256,9 +256,6 @@ class Settings:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and self.by_key() == other.by_key()
 
-    def __repr__(self) -> str:
-        return f"Settings({_without_secrets(self.by_key())})"
-
     def _replace(self, **changes: Any) -> "Settings":
         return Settings(**vars(self) | changes)
 
@@ -297,11 +294,6 @@ def declaration_of(key: str) -> Declaration | None:
     provider, dot, name = key.rpartition(".")
     is_usable = not dot or (name in PROVIDER_FIELDS and re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", provider))
     return DECLARATIONS.get(MISSPELLINGS.get(name, name)) if is_usable else None
-
-
-def _without_secrets(by_key: Mapping[str, Any]) -> str:
-    shown = (key for key in by_key if not DECLARATIONS[key.rpartition(".")[2]].is_secret)
-    return ", ".join(f"{key}={by_key[key]!r}" for key in shown)
 
 
 def default_text(name: str) -> str:

@@ -36,7 +36,6 @@ class Given(NamedTuple):
 
 Layer = dict[str, Given]
 
-CONFIG_VARIABLES = ("PROXY_CONFIG", "DEEPSEEK_CURSOR_PROXY_CONFIG_PATH")
 _CURSORS_DEFAULT = Entry("", "", "the Cursor backend's default", "default")
 _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
 # A .env may have come with a cloned repository, so it cannot open the proxy to the network or redirect it.
@@ -72,11 +71,12 @@ def load(
 
     of_added = [f"{key.rpartition('.')[0]}.{name}" for key in file if "." in key for name in PROVIDER_FIELDS]
     keys = dict.fromkeys((*DECLARATIONS, *KNOWN_PROVIDERS_KEYS, *of_added))
-    dotenv = _read_dotenv(folder / ".env") if on_cursor and folder else {}
-    layers = [file, _from_variables(variables, keys, on_cursor), flagged]
+    dotenv = _read_dotenv(folder / ".env", is_quiet) if on_cursor and folder else {}
+    from_variables = _from_variables(variables, keys, on_cursor)
+    layers = [file, from_variables, flagged]
     if on_cursor:
         from_dotenv = _from_variables(dotenv, _DOTENV_SETTINGS, on_cursor)
-        layers[:1] = [_implied(CURSOR_DEFAULTS, _CURSORS_DEFAULT), from_dotenv, _for_cursor(file)]
+        layers = [_implied(CURSOR_DEFAULTS, _CURSORS_DEFAULT), from_dotenv, _for_cursor(file), from_variables, flagged]
     exposure = (dotenv | variables).get(_EXPOSE_THINKING)
     if exposure and exposure.text.lower() in values.TRUE and not any("thinking_level" in layer for layer in layers):
         # It ranks just below its own source, so that this and every higher one can still change the effort.
@@ -109,7 +109,7 @@ def _usual_store(config_folder: Path) -> Path:
 def variable_names(name: str, on_cursor: bool) -> list[str]:
     """The variables that set `name`, strongest first."""
     if "." in name:
-        return [f"PROXY_{re.sub('[.-]', '_', name.upper())}"]
+        return ["PROXY_" + name.upper().replace(".", "_").replace("-", "_")]
     declaration = DECLARATIONS[name]
     if not on_cursor:
         return [f"PROXY_{name.upper()}", *declaration.variables]
@@ -127,8 +127,13 @@ def unquoted(text: str) -> str:
     return (quoted[2] if quoted else text).strip()
 
 
+def named_config(flags: Mapping[str, str], environment: Mapping[str, str]) -> str | None:
+    in_variable = environment.get("PROXY_CONFIG") or environment.get("DEEPSEEK_CURSOR_PROXY_CONFIG_PATH")
+    return flags.get("config") or in_variable
+
+
 def config_path(flags: Mapping[str, str], environment: Mapping[str, str]) -> Path:
-    named = flags.get("config") or next(filter(None, map(environment.get, CONFIG_VARIABLES)), None)
+    named = named_config(flags, environment)
     try:
         path = values.path(unquoted(named or "") or "~/.deepseek-cursor-proxy/config.yaml")
     except ValueError as error:
@@ -223,8 +228,8 @@ def _added_providers(merged: Layer) -> dict[str, ProviderSettings]:
     return {name: ProviderSettings(**own) for name, own in groups.items()}
 
 
-def _implied(values: Mapping[str, Any], cause: Entry) -> Layer:
-    return {name: Given(value, cause._replace(name=name, text=str(value).lower())) for name, value in values.items()}
+def _implied(meaning: Mapping[str, Any], cause: Entry) -> Layer:
+    return {name: Given(value, cause._replace(name=name, text=str(value).lower())) for name, value in meaning.items()}
 
 
 def _from_variables(variables: Mapping[str, Entry], names: Iterable[str], on_cursor: bool) -> Layer:
@@ -235,14 +240,14 @@ def _from_variables(variables: Mapping[str, Entry], names: Iterable[str], on_cur
     return parse_entries(entries)
 
 
-def _read_dotenv(path: Path) -> dict[str, Entry]:
+def _read_dotenv(path: Path, is_quiet: bool) -> dict[str, Entry]:
     if not os.path.isfile(path):
         return {}
-    hosts = variable_names("host", True)
     wanted = [variable for name in (*_DOTENV_SETTINGS, "host") for variable in variable_names(name, True)]
     variables = {entry.name: entry for entry in read_dotenv(read_text(path), ["CURSORPIPE_", *wanted])}
-    for name in variables.keys() & hosts:
-        log.warning("%s: %s is ignored there. Use --host or the real environment.", variables[name].where, name)
+    for name in variable_names("host", True):
+        if name in variables and not is_quiet:
+            log.warning("%s: %s is ignored there. Use --host or the real environment.", variables[name].where, name)
     return variables
 
 

@@ -22,7 +22,10 @@ class LoginService(Protocol):
     """The entry that starts the proxy at login."""
 
     location: str  # Where the entry is, in words for the user.
-    file: Path | None  # The entry's file, on systems where it has one.
+
+    @property
+    def file(self) -> Path | None:
+        """The entry's file, on systems where it has one."""
 
     def turn_on(self, command: Sequence[str]) -> None:
         """Write the entry. This starts and stops nothing."""
@@ -45,9 +48,8 @@ class Systemd:
 
     def __init__(self) -> None:
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        self._path = config / "systemd" / "user" / self._UNIT
-        self.file: Path | None = self._path
-        self.location = str(self._path)
+        self.file = config / "systemd" / "user" / self._UNIT
+        self.location = str(self.file)
 
     def turn_on(self, command: Sequence[str]) -> None:
         if not self._succeeds("daemon-reload"):
@@ -55,7 +57,7 @@ class Systemd:
                 "autostart needs systemd, but `systemctl --user` does not work here, as in most containers and after"
                 " `su`. Run it in a normal login session, or add the proxy to your desktop's startup programs."
             )
-        _write(self._path, unit_text(command).encode(errors="surrogateescape"))
+        _write(self.file, unit_text(command).encode(errors="surrogateescape"))
         _require("systemctl", "--user", "daemon-reload")
         _require("systemctl", "--user", "enable", self._UNIT)
 
@@ -63,14 +65,14 @@ class Systemd:
         _require("systemctl", "--user", "restart", self._UNIT)
 
     def turn_off(self) -> None:
-        if self._path.exists():
+        if self.file.exists():
             if self.is_on() or self.is_running():
                 _require("systemctl", "--user", "disable", "--now", self._UNIT)
-            self._path.unlink()
+            self.file.unlink()
             self._succeeds("daemon-reload")
 
     def is_on(self) -> bool:
-        return self._path.exists() and self._succeeds("is-enabled", self._UNIT)
+        return self.file.exists() and self._succeeds("is-enabled", self._UNIT)
 
     def is_running(self) -> bool:
         return self._succeeds("is-active", self._UNIT)
@@ -110,11 +112,10 @@ class Launchd:
 
     def __init__(self, user_id: int, log: Path) -> None:
         self._log = log
-        self._path = Path.home() / "Library" / "LaunchAgents" / f"{NAME}.plist"
+        self.file = Path.home() / "Library" / "LaunchAgents" / f"{NAME}.plist"
         self._domain = f"gui/{user_id}"
         self._job = f"{self._domain}/{NAME}"
-        self.file: Path | None = self._path
-        self.location = str(self._path)
+        self.location = str(self.file)
 
     def turn_on(self, command: Sequence[str]) -> None:
         import plistlib
@@ -129,19 +130,19 @@ class Launchd:
             "ExitTimeOut": _STOP_SECONDS,
             "ProcessType": "Interactive",  # Otherwise launchd limits its CPU and disk use.
         }
-        _write(self._path, plistlib.dumps(job))
+        _write(self.file, plistlib.dumps(job))
         _require("launchctl", "enable", self._job)
 
     def start(self, command: Sequence[str]) -> None:
         self._unload()  # launchd reads the file only when it loads the job.
-        _require("launchctl", "bootstrap", self._domain, str(self._path))
+        _require("launchctl", "bootstrap", self._domain, str(self.file))
 
     def turn_off(self) -> None:
         self._unload()
-        self._path.unlink(missing_ok=True)
+        self.file.unlink(missing_ok=True)
 
     def is_on(self) -> bool:
-        return self._path.exists()
+        return self.file.exists()
 
     def is_running(self) -> bool:
         return bool(re.search(r"\bpid = \d", run("launchctl", "print", self._job).stdout))

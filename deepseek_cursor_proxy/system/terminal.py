@@ -82,7 +82,7 @@ def shortened(text: str, limit: int = MAX_LINE_CHARS) -> str:
 
 
 @contextmanager
-def in_background(last_wait: float = 1) -> Iterator[None]:
+def deferred_output(last_wait: float = 1) -> Iterator[None]:
     """Inside the block, a thread of its own writes all output.
 
     A write can block for hours: when a pipe is full, or while text is selected in a Windows console.

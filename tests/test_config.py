@@ -254,6 +254,24 @@ class AnotherHost(ConfigTest):
         self.assertNotIn("does not send", self.do("config", "set", "base_url", "https://openrouter.ai/api/v1")[1])
 
 
+class OriginalsLimits(ConfigTest):
+    def test_a_command_brings_into_force_only_the_limit_that_it_sets(self):
+        for line, expected in (
+            ("unset reasoning_cache_max_age_seconds", (0, 100_000)),
+            ("unset reasoning_cache_max_rows", (0, 100_000)),
+            ("set reasoning_cache_max_age_seconds 604800", (604800, 100_000)),
+            ("set reasoning_cache_max_age_seconds 2592000", (2592000, 100_000)),
+            ("set reasoning_cache_max_rows 10000", (0, 10_000)),
+            ("set max_request_body_bytes 50000000", (0, 100_000)),
+            ("unset max_request_body_bytes", (0, 100_000)),
+        ):
+            self.write((SAMPLES / "config-2026-04.yaml").read_text())
+            self.succeed("config", *line.split())
+            settings = self.settings()
+            found = settings.reasoning_cache_max_age_seconds, settings.reasoning_cache_max_rows
+            self.assertEqual(found, expected, line)
+
+
 class TwoWriters(ConfigTest):
     def draft(self, **changes):
         draft = Draft(Launch({"config": str(self.config), "reasoning_content_path": str(self.store)}))

@@ -36,7 +36,7 @@ class SettingsTest(ProxyTest):
 class ConfigFile(SettingsTest):
     def test_the_original_proxys_files_are_read(self):
         april, may = (self.load((SAMPLES / f"config-2026-0{month}.yaml").read_bytes()) for month in "45")
-        self.assertSettings(april, missing_reasoning_strategy="reject", reasoning_cache_max_rows=10_000, tunnel="ngrok")
+        self.assertSettings(april, missing_reasoning_strategy="reject", max_request_body_bytes=20971520, tunnel="ngrok")
         self.assertSettings(may, missing_reasoning_strategy="recover", collapsible_reasoning=True)
         self.assertEqual(may.reasoning_content_path, self.config.with_name("reasoning_content.sqlite3"))
 
@@ -78,21 +78,24 @@ class ConfigFile(SettingsTest):
             with self.assertRaisesRegex(SettingsError, words):
                 self.load(text)
 
-    def test_the_age_limit_that_the_original_wrote_by_itself_erases_nothing(self):
+    def test_the_limits_that_the_original_wrote_by_itself_erase_nothing(self):
         for month in "45":
             settings = self.load((SAMPLES / f"config-2026-0{month}.yaml").read_bytes())
-            self.assertEqual(settings.reasoning_cache_max_age_seconds, 0)
-        self.assertLogged("line 18: the original proxy wrote this age limit.*config unset")
+            self.assertSettings(settings, reasoning_cache_max_age_seconds=0, reasoning_cache_max_rows=100_000)
+        self.assertLogged("line 18: the original proxy wrote this limit.*config unset reasoning_cache_max_rows")
+        self.assertEqual(self.log.count("wrote this limit"), 3)  # The later file's number of rows is our default.
 
-    def test_an_age_limit_that_the_user_wrote_applies(self):
-        sample = (SAMPLES / "config-2026-05.yaml").read_text()
-        for text, seconds in (
-            ("", 0),
-            (sample.replace("2592000", "604800"), 604800),
-            (sample.replace("100000", "5000"), 2592000),
-            ("reasoning_cache_max_age_seconds: 2592000\nreasoning_cache_max_rows: 100000", 2592000),
+    def test_a_limit_that_the_user_wrote_applies_and_the_other_still_does_not(self):
+        april, may = ((SAMPLES / f"config-2026-0{month}.yaml").read_text() for month in "45")
+        for text, seconds, rows in (
+            ("", 0, 100_000),
+            (may.replace("2592000", "604800"), 604800, 100_000),
+            (may.replace("100000", "10000"), 2592000, 10_000),
+            (may.replace("100000", "5000"), 0, 5000),
+            (april.replace("604800", "3600"), 3600, 100_000),
+            ("reasoning_cache_max_age_seconds: 604800\nreasoning_cache_max_rows: 10000", 604800, 10_000),
         ):
-            self.assertEqual(self.load(text).reasoning_cache_max_age_seconds, seconds)
+            self.assertSettings(self.load(text), reasoning_cache_max_age_seconds=seconds, reasoning_cache_max_rows=rows)
 
     def test_what_an_earlier_setup_wrote_is_read(self):
         text = (SAMPLES / "config-2026-05.yaml").read_text().replace("display_reasoning: true", "reload_config: true")

@@ -70,6 +70,8 @@ class Draft:
         others = [wrong for wrong, right in MISSPELLINGS.items() if right == key]
         if value is not None and key in ("tunnel", "ngrok"):
             others = ["tunnel", "ngrok"]
+        elif key == "max_request_body_bytes":  # Only that line shows that nobody has asked for these, so they go too.
+            others = sources.unasked_limits(self._texts_by_key(self._first))
         self.changes = {**self.changes, **dict.fromkeys(others), key: value}
 
     def settings(self) -> Settings:
@@ -248,7 +250,7 @@ def _value_for(key: str, given: list[str]) -> str:
     if printable(value) != value:
         raise SettingsError(f"`{key}` cannot hold a line break or an invisible character. Type or copy it again.")
     parsed = sources.parse_entries([Entry(key, value, "config set")])[key].value
-    if key == sources.AGE:
+    if key in sources.STORE_LIMITS:
         return f"{parsed:_}"  # The underscores tell it from the same number as the original wrote it, unasked.
     # In the file, a relative path would start from the file's folder, and not from the one where the user typed it.
     return str(parsed.absolute()) if isinstance(parsed, Path) else value

@@ -42,10 +42,10 @@ _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
 _DOTENV_SETTINGS = ("thinking_level", "model", "port", "access_token", "cursor_api_key", "session_ttl_minutes")
 # Old config files spell out DeepSeek's defaults for these, which nobody means for the Cursor backend.
 _SPELLED_OUT = ("port", "model", "thinking", "reasoning_effort")
-AGE = "reasoning_cache_max_age_seconds"
-# The original wrote these lines into every user's file, with one pair of limits or the other.
-_UNTOUCHED_KEYS = ("max_request_body_bytes", AGE, "reasoning_cache_max_rows")
-_UNTOUCHED_TEXTS = (("20971520", "604800", "10000"), ("20971520", "2592000", "100000"))
+STORE_LIMITS = _AGE, _ROWS = "reasoning_cache_max_age_seconds", "reasoning_cache_max_rows"
+# The original wrote one pair of these limits or the other into every user's file, beside this size of a request.
+_ORIGINALS_LIMITS = ({_AGE: "604800", _ROWS: "10000"}, {_AGE: "2592000", _ROWS: "100000"})
+_ORIGINALS_SIZE = "20971520"
 
 
 def load(
@@ -200,14 +200,23 @@ def _from_file(text: str, path: Path, is_quiet: bool) -> Layer:
     ignored = [entry for entry in entries if slips.is_harmless(entry)]
     warnings = [f"{entry.where}: `{entry.name[:40]}` is not a setting, so it is ignored." for entry in ignored]
     layer = parse_entries(entry for entry in entries if entry not in ignored)
-    if tuple(layer[key].entry.text for key in _UNTOUCHED_KEYS if key in layer) in _UNTOUCHED_TEXTS:
+    for key in unasked_limits({key: given.entry.text for key, given in layer.items()}):
         warnings.append(
-            f"{layer.pop(AGE).entry.where}: the original proxy wrote this age limit by itself, so it erases nothing."
-            f" Remove it with {command(f'config unset {AGE}')}, or ask for one with {config_command(AGE, 'SECONDS')}."
+            f"{layer.pop(key).entry.where}: the original proxy wrote this limit by itself, so it erases nothing."
+            f" Remove it with {command(f'config unset {key}')}, or ask for one with {config_command(key, 'NUMBER')}."
         )
     for warning in () if is_quiet else warnings:
         log.warning("%s", warning)
     return layer
+
+
+def unasked_limits(texts: Mapping[str, str]) -> list[str]:
+    """The keys of a config file that would erase more than our defaults, and are still as the original wrote them."""
+    as_older, as_newer = ([key for key in STORE_LIMITS if texts.get(key) == one[key]] for one in _ORIGINALS_LIMITS)
+    is_mixed = as_older and as_newer  # Then the user has typed one of the two, and nothing says which.
+    if is_mixed or texts.get("max_request_body_bytes") != _ORIGINALS_SIZE:
+        return []
+    return [key for key in as_older + as_newer if int(texts[key]) != DECLARATIONS[key].default]
 
 
 def _from_flags(flags: Mapping[str, str]) -> Layer:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from .chat import Caller, ChatRequest, Deltas, Note, Profile
 from .clients import profiles
-from .clients.replies import Writer, writer_for
+from .clients.replies import StreamWriter, Writer, writer_for
 from .clients.request import parse_request
 from .errors import ClientLeft, ProxyError
 from .models.names import ModelInfo
@@ -120,7 +120,7 @@ class Pipeline:
 
     def _break_off(self, error: ProxyError, writer: Writer, client: Responder, caller: Caller) -> None:
         """Nobody knows how Cursor shows an error in a stream that has begun, so the mirror has its words too."""
-        if client.has_begun() and not isinstance(error, ClientLeft):
+        if isinstance(writer, StreamWriter) and client.has_begun() and not isinstance(error, ClientLeft):
             words = redact(error.message, (caller.forwarded_key, *self.settings.secrets))
             if events := writer.break_off(words):
                 client.send_events(events)

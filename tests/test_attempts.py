@@ -1,8 +1,11 @@
 """The one loop of attempts: how many are billed, that each is counted, and the repairs that ask again."""
 
+import unittest
 from unittest import mock
 
 from deepseek_cursor_proxy.backends.completions import connection
+from deepseek_cursor_proxy.chat import Caller, Profile
+from deepseek_cursor_proxy.outcome import Outcome
 
 from .support.accounts import AccountsTest, usage
 from .support.client import assistant, result, system, user
@@ -78,6 +81,16 @@ class Billing(AccountsTest):
     def test_a_chat_is_uploaded_as_compact_utf_8(self):
         self.deepseek.rules = lambda raw: None if '"content":"思考"'.encode() in raw else "Escaped."
         self.sent(user("思考"))
+
+
+class Notices(unittest.TestCase):
+    def test_one_that_has_been_shown_is_not_told_again_by_a_later_attempt(self):
+        outcome = Outcome("", Caller(), Profile("other"), 0)
+        outcome.tell("One.")
+        outcome.notices.clear()
+        outcome.tell("One.")
+        outcome.tell("Two.")
+        self.assertEqual(outcome.notices, ["Two."])
 
 
 class OutputLimit(ProxyTest):

@@ -37,6 +37,12 @@ class Prefixes(unittest.TestCase):
         self.assertTrue(routes_of(Settings(base_url="https://gateway.example", provider="vllm"))[""].is_own_server)
 
 
+class Secrets(unittest.TestCase):
+    def test_a_route_that_is_printed_shows_its_address_and_no_key(self):
+        route = routes_of(Settings(api_key=HELD))[""]
+        self.assertEqual((route.held_key, repr(route)), (HELD, "Route('' at https://api.deepseek.com)"))
+
+
 class Moves(ProxyTest):
     def setUp(self):
         super().setUp()

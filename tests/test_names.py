@@ -3,6 +3,9 @@
 import unittest
 
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError
+from deepseek_cursor_proxy.models.names import current_name
+from deepseek_cursor_proxy.models.providers import by_name
+from deepseek_cursor_proxy.models.routes import Route
 from deepseek_cursor_proxy.settings.routes import offer_of
 from deepseek_cursor_proxy.settings.schema import ProviderSettings, Settings
 
@@ -175,3 +178,11 @@ class Listing(ProxyTest):
     def test_an_alias_whose_provider_is_gone_does_not_hide_the_list(self):
         self.start(provider="deepseek", model_aliases={"old": "kimi/kimi-k3"})
         self.assertNotIn("context_length", self.row("old"))
+
+
+class OldNames(unittest.TestCase):
+    def test_they_mean_todays_flash_only_at_deepseek(self):
+        for provider, expected in (("deepseek", "deepseek-flash"), ("ollama", "deepseek-v4-flash")):
+            route = Route("", by_name(provider))
+            self.assertEqual(current_name("deepseek-v4-flash", route), expected)
+            self.assertEqual(current_name("deepseek-v4-pro", route), "deepseek-v4-pro")

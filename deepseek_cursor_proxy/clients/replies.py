@@ -127,9 +127,6 @@ class WholeWriter:
         self._plan = plan
         return ""
 
-    def break_off(self, words: str) -> str:
-        return ""
-
     def end(self, reply: Reply) -> str:
         plan, turn = self._plan, reply.turn()
         message: JsonObject = {"role": "assistant", "content": turn.text, **reply.extras}

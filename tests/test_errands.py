@@ -160,6 +160,33 @@ class UnderCursorsNames(TwoProviders):
         with mock.patch.object(errands, "RECENT_SECONDS", -1):
             self.assertEqual(self.served(SUMMARY, "gpt-4o")[0], "work")
 
+    def later(self, hours):
+        return mock.patch.object(errands, "time", mock.Mock(time=lambda: time.time() + hours * 3600))
+
+    def test_a_chat_on_an_own_server_keeps_errands_from_the_cloud_for_a_day_and_over_a_restart(self):
+        self.served(CHAT, "work/dsv41")
+        for hours, between in ((1, lambda: None), (23, self.start)):
+            between()
+            with self.later(hours):
+                self.served(CHAT, "deepseek-flash")
+                self.assertRefused(self.chat(*SUMMARY, model="gpt-4o"), 400, "config set model_aliases gpt-4o=MODEL")
+                self.served(KEY_CHECK, "gpt-4o")
+        with self.later(26):
+            self.assertEqual(self.served(SUMMARY, "gpt-4o")[0], "main")
+
+    def test_the_day_starts_again_with_a_later_chat_on_that_server(self):
+        for hours, model in ((0, "work/dsv41"), (20, "work/dsv41"), (30, "deepseek-flash")):
+            with self.later(hours):
+                self.served(CHAT, model)
+        with self.later(30):
+            self.assertRefused(self.chat(*SUMMARY, model="gpt-4o"), 400, "several providers")
+
+    def test_the_advised_alias_ends_the_doubt(self):
+        self.start(model_aliases={"gpt-4o": "work/dsv41"})
+        for model in ("work/dsv41", "deepseek-flash"):
+            self.served(CHAT, model)
+        self.assertEqual(self.served(SUMMARY, "gpt-4o")[0], "work")
+
     def test_the_doubt_outlasts_a_restart(self):
         for model in ("work/dsv41", "deepseek-flash"):
             self.served(CHAT, model)
@@ -253,6 +280,18 @@ class BegunElsewhere(TwoProviders):
         first = self.say(Say("R", calls=[ours]), *history)
         second = self.chat(*history, first.turn, result(ours))
         self.assertEqual(["Another model made" in answer.text for answer in (first, second)], [True, False])
+
+    def test_lost_reasoning_that_a_model_does_not_insist_on_is_told_once_unless_the_user_has_allowed_it(self):
+        lost, ours = call(id="call_" + "0" * 24), call()
+        history = [*CHAT, assistant("", lost), result(lost)]
+        self.work.will(Say("R", calls=[ours]))
+        first = self.chat(*history, model="work/glm-5.3")
+        self.assertIn("The reasoning of 1 earlier turn is lost, so work/glm-5.3 goes on without it.", first.text)
+        self.assertNotIn("[Proxy", self.chat(*history, first.turn, result(ours), model="work/glm-5.3").text)
+        self.start(missing_reasoning_strategy="recover")
+        self.assertNotIn("[Proxy", self.chat(*history, model="work/glm-5.3").text)
+        self.start()
+        self.assertNotIn("[Proxy", self.chat(*history, query("[recover]"), model="work/glm-5.3").text)
 
     def test_a_lost_turn_with_deepseeks_own_id_fails_closed_and_the_409_leads_with_what_to_type(self):
         for calls in ([call()], [call(id="Glob:0"), call()]):

@@ -214,8 +214,12 @@ def _unserved(name: str, offer: Offer, listed: Listed) -> ProxyError:
         message += f" with {command(f'config unset {prefix}')}."
     elif re.match(_CURSORS_OWN, name):
         message += " For Cursor's own models, switch your API key off with Cmd/Ctrl+Shift+0."
-    # The command replaces all aliases, so it names the present ones too. A stranger's name must not become shell code.
+    message += f" To give this name to one of them, run {alias_command(name, offer)}."
+    return ProxyError(400, "model_not_found", message, fields={"param": "model"})
+
+
+def alias_command(name: str, offer: Offer) -> str:
+    """It replaces all aliases, so it names the present ones too. A stranger's name must not become shell code."""
     safe_name = name if re.fullmatch(r"[\w./:-]+", name, re.ASCII) else "NAME"
     aliases = ",".join(f"{alias}={model}" for alias, model in {**offer.aliases, safe_name: "MODEL"}.items())
-    message += f" To give this name to one of them, run {config_command('model_aliases', aliases)}."
-    return ProxyError(400, "model_not_found", message, fields={"param": "model"})
+    return config_command("model_aliases", aliases)

@@ -36,6 +36,7 @@ class Verdict(NamedTuple):
     lost: int = 0
     is_recovered: bool = False  # The user has just let the lost ones go.
     refusal: ProxyError | None = None
+    last_waived: int = -1  # The index of the last lost one, if they go up only because the model does not insist.
 
 
 def with_foreign_marked(turns: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
@@ -71,11 +72,13 @@ def with_unknown_ids_marked(unmatched: Sequence[Turn], plan: Plan) -> Sequence[T
     return [turn._replace(is_foreign=True) if is_by_another(turn) else turn for turn in unmatched]
 
 
-def tell_of_foreign(turns: Sequence[Turn], bare: Sequence[Turn], plan: Plan, tell: Note) -> None:
-    """It is said once: until a turn of ours follows the last of them."""
-    last_foreign = max((turn.at for turn in bare if turn.is_foreign), default=-1)
-    if plan.thinking.enabled and last_foreign > max((turn.at for turn in turns if turn.reply), default=-1):
+def tell_of_gaps(turns: Sequence[Turn], verdict: Verdict, plan: Plan, tell: Note) -> None:
+    """Each kind of gap is told once: until a turn of ours follows the last of them."""
+    last_ours = max((turn.at for turn in turns if turn.reply), default=-1)
+    if plan.thinking.enabled and any(turn.is_foreign and turn.at > last_ours for turn in verdict.turns):
         tell(f"Another model made earlier steps of this chat, so {plan.label} goes on without their reasoning.")
+    if verdict.last_waived > last_ours:
+        tell(f"The reasoning of {counted(verdict.lost, 'earlier turn')} is lost, so {plan.label} goes on without it.")
 
 
 def needing_reasoning(turns: Sequence[Turn], messages: Sequence[Message], plan: Plan) -> list[Turn]:
@@ -117,7 +120,8 @@ def decide(
     if plan.thinking.enabled and (foreign := sum(turn.is_foreign for turn in bare)):
         note(f"{counted(foreign, 'turn')} of another model went up without reasoning")
     turns = [turn._replace(message=turn.message._replace(reasoning=reasonings[turn.at])) for turn in bare]
-    return Verdict(turns, len(lost), is_recovered)
+    is_waived = lost and strategy == "reject" and not is_recovered
+    return Verdict(turns, len(lost), is_recovered, last_waived=lost[-1].at if is_waived else -1)
 
 
 def _asks_to_recover(messages: Sequence[Message]) -> bool:

@@ -58,7 +58,7 @@ class Restorer:
         turns, verdict = ladder.restored(turns), missing.Verdict()
         if bare := [turn for turn in turns if not turn.reply and not (turn.message.reasoning or "").strip()]:
             verdict = self._judge(missing.with_unknown_ids_marked(bare, plan), messages, plan, note)
-            missing.tell_of_foreign(turns, verdict.turns, plan, tell)
+            missing.tell_of_gaps(turns, verdict, plan, tell)
 
         # 4. Put the turns back among the other messages. A piece that was joined to its turn is left out.
         final = {turn.at: turn.message for turn in (*turns, *verdict.turns)}

@@ -43,7 +43,7 @@ class ChatBackend:
         # Cursor's errands may come under its own names. They may hold a whole chat, so they follow that chat.
         is_errand = request.kind != "chat" and names.is_cursors_own(asked)
         if is_errand or not asked.name:
-            latest = self._latest_chats.model_for(request, notebook) if is_errand else ""
+            latest = self._latest_chats.model_for(request, notebook, offer) if is_errand else ""
             route, model = names.named(latest or names.default_name(offer, caller), offer, listed)
             model = asked.served_by(model)
         else:
@@ -125,9 +125,10 @@ class ChatBackend:
     def _fallback_for(self, plan: Plan, outcome: Outcome) -> Plan | None:
         """The same chat, with its restored reasoning, as the fallback's host takes it."""
         choice = _instead_of(plan.request.model, names.named(plan.route.fallback_model, self.offer))
-        if choice.route.refusal_for(plan.request.caller) or choice.route.label(choice.model.name) == plan.label:
+        if choice.route.label(choice.model.name) == plan.label:
             return None
         try:
+            choice.route.api_key_for(plan.request.caller)
             substitute = self._plan(plan.request, choice, ignore)
             outcome.check_budget(substitute)
         except ProxyError as error:

@@ -12,8 +12,8 @@ from deepseek_cursor_proxy.server import access
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
 
 from .support.bridge import CURSOR_KEY
-from .support.client import HEAD, KEY, OUTSIDE, Unfinished, chat_body, user
-from .support.deepseek import Gate, Say
+from .support.client import HEAD, KEY, OUTSIDE, Unfinished, chat_body, result, user
+from .support.deepseek import Gate, Say, call
 from .support.harness import ProxyTest, install_script, posix_only
 from .support.loopback import eventually
 
@@ -109,6 +109,15 @@ class EveryCombination(AccessTest):
         here = "local browser"
         self.assertAnswered(self.on("deepseek-flash"), wrong=here, token=self.ALL, held=here)
         self.assertAnswered(self.at("/v1/models"), none=here, wrong=here, token=self.ALL, held=here)
+
+    def test_the_refusal_at_an_own_server_gives_the_step_that_keeps_open_chats(self):
+        self.start(provider="sglang")
+        self.deepseek.will(Say("R1", calls=[item := call()]))
+        history = (user(), self.chat(key=KEY).turn, result(item))
+        self.assertRefused(self.chat(*history, key=KEY, headers=OUTSIDE), 403, "you have open chats, first")
+        self.start(provider="sglang", api_key=KEY)
+        self.assertIsNone(self.chat(*history, key=self.token(), headers=OUTSIDE).error)
+        self.assertIn("R1", self.deepseek.messages[1].values())
 
     def test_from_outside_an_own_servers_key_proves_nothing(self):
         self.start(provider="vllm", api_key=HELD)

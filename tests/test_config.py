@@ -87,7 +87,9 @@ class Config(ConfigTest):
             self.assertEqual((status, f"`{key}` does not work" in output, "glm/glm-5.4" in output), (2, True, True))
         self.assertEqual(self.config.read_text(), before)
         self.assertEqual(self.do("config", "set", "fallback_model", "glm/glm-5.4")[0], 0)
-        self.assertRegex(self.do("config", "unset", "glm")[1], "Nothing was changed.*fallback_model")
+        output = self.do("config", "unset", "glm")[1]
+        self.assertRegex(output, "Nothing was changed.*config unset fallback_model")
+        self.assertNotIn("unset glm", output)
 
     def test_a_removed_providers_prefix_is_refused_until_it_is_unset_once_more(self):
         self.write("my-box.base_url: http://one/v1\n")

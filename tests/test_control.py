@@ -137,10 +137,13 @@ class StatusAndStop(CommandTest):
         self.do("--reset-access")
         self.assertNotEqual(re.search(r"API key: +(dcp-\w+)\n", self.do("status")[1])[1], first)
 
-    def test_erasing_says_when_the_running_proxy_has_another_store(self):
-        self.assertNotIn("another store", self.do("--reset-access")[1])
+    def test_erasing_and_stats_say_when_the_running_proxy_has_another_store(self):
+        for command in ("--reset-access", "stats"):
+            self.assertNotIn("another store", self.do(command)[1])
         self.running("--reasoning-content-path", "other.sqlite3")
-        self.assertRegex(self.do("--reset-access")[1], "another store.*other.sqlite3")
+        for command in ("--reset-access", "stats"):
+            self.assertRegex(self.do(command)[1], "another store.*other.sqlite3")
+        self.assertNotIn("another store", self.do("stats", "--json")[1])
 
     def test_a_file_whose_address_has_another_program_now_is_not_trusted(self):
         self.running().kill()

@@ -13,7 +13,7 @@ from deepseek_cursor_proxy.settings.sources import flag_of
 from .support import loopback, makers
 from .support.client import KEY, OUTSIDE, user
 from .support.commands import CommandTest
-from .support.deepseek import FakeDeepSeek, Say, call
+from .support.deepseek import FakeDeepSeek, Say, call, refuse
 from .support.harness import install_script
 from .support.tunnel_edge import Edge
 from .test_proof import model
@@ -206,6 +206,17 @@ class Findings(DoctorTest):
     def test_a_key_that_does_not_own_the_public_url(self):
         self.findable(provider="deepseek").chat(key="sk-the-old-key", headers=OUTSIDE)
         self.assertRegex(self.doctor(), r"FAIL +Access .*--reset-access")
+
+    def test_a_key_that_only_doctor_holds_does_not_make_cursor_need_a_token(self):
+        self.launch().wait_for("Base URL")
+        self.will_call_the_tool()
+        self.assertRegex(self.doctor(variables={"PROXY_API_KEY": KEY}), "ok +Access .*Cursor needs the key itself")
+
+    def test_a_failed_loop_does_not_advise_a_fallback(self):
+        self.deepseek.will(refuse(402, "Insufficient Balance"))
+        output = self.doctor()
+        self.assertRegex(output, "FAIL +Tool loop .*Insufficient Balance")
+        self.assertNotIn("fallback_model", output)
 
     def test_a_key_that_the_proxy_holds(self):
         self.will_call_the_tool()

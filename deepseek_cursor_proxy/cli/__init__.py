@@ -58,9 +58,12 @@ def _run(given: Arguments) -> int:
 
             return doctor(flags, options.get("url"))
         case "stats":
+            from .control import mention_other_store
             from .stats import stats
 
             settings = sources.load(flags, os.environ)
+            if "json" not in options:
+                mention_other_store(flags, settings)
             return stats(settings, days=options.get("days", 0), as_json="json" in options, by_chat="chats" in options)
         case "autostart":
             from .autostart import Autostart

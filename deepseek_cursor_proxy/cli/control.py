@@ -137,10 +137,14 @@ def erase(flags: Mapping[str, str], clears_reasoning: bool, resets_access: bool)
         clear_reasoning(settings)
     if resets_access:
         _reset_access(settings)
+    mention_other_store(flags, settings)
+    return 0
+
+
+def mention_other_store(flags: Mapping[str, str], settings: Settings) -> None:
     with suppress(SetupError):
         if (run := running.find(flags)) and Path(run.store) != settings.reasoning_content_path:
             say(f"The running proxy has another store. To reach it, add --reasoning-content-path {run.store}")
-    return 0
 
 
 def clear_reasoning(settings: Settings) -> None:

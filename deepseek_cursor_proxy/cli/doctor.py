@@ -202,6 +202,8 @@ def _access(settings: Settings, run: Running | None, clients_key: str) -> str:
             raise CheckSkipped(
                 f"{run.launch.withheld[key]} of the running proxy decides that, and doctor cannot read it"
             )
+    if run and not clients_key and not run.state().get("uses_token", True) and not settings.access_token:
+        return "the running proxy holds no API key, so Cursor needs the key itself"
     if clients_key:
         Gate(settings).admit(Caller(clients_key, is_local=False))
         return "this key may use the public URL"

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..backends.completions.fallback import FALLBACK_ADVICE
 from ..errors import CheckSkipped, ProxyError, UpstreamError
 from ..server.app import Proxy
 from ..settings.schema import Settings
@@ -132,7 +133,8 @@ def _ask(proxy: Proxy, model: str, chat: list[JsonObject]) -> _Answer:
     lines = (line.removeprefix("data: ") for line in body.decode().splitlines())
     events = [parse_object(line) for line in lines if line.startswith("{")]
     if error := member(events[-1], "error"):
-        raise UpstreamError(error["message"], status=response.status)
+        # The user may well have a fallback, which only this proxy lacks.
+        raise UpstreamError(error["message"].partition(FALLBACK_ADVICE)[0], status=response.status)
     deltas = [member(choice, "delta") for event in events for choice in members(event, "choices")]
     calls: dict[int, JsonObject] = {}
     for piece in (piece for delta in deltas for piece in members(delta, "tool_calls")):

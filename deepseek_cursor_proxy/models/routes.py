@@ -73,8 +73,8 @@ class Route(NamedTuple):
             return ProxyError(
                 403,
                 "access_denied",
-                f"{self.title} needs the proxy's token or a key in access_token. Let the proxy hold your main API key"
-                f" with {config_command('api_key')}, and in its place enter the token that {command('status')} shows."
+                f"{self.title} needs the token that {command('status')} shows as the API key. If you also use the main"
+                f" provider, first let the proxy hold its key with {config_command('api_key')}."
                 f" Or list your key with {config_command('access_token')}.",
             )
         if not (self.name or self.held_key or caller.forwarded_key or self.is_own_server):

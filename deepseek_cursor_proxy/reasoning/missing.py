@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..chat import Call, Message, Note, last_user_message
 from ..clients.history import STRAY_RESULT
-from ..errors import ProxyError, counted
+from ..errors import ProxyError, config_command, counted
 from ..models.families import FAMILIES
 from ..models.plan import Plan
 from ..models.providers import own_call_ids
@@ -154,7 +154,8 @@ def _refusal(lost: Sequence[Turn]) -> ProxyError:
         "missing_reasoning_content",
         f"Begin your next message with {RECOVER_COMMAND} to go on, or start a new chat. The proxy does not have the"
         f" reasoning_content of {counted(len(lost), 'earlier turn')}, so it sent nothing. If you have changed the API"
-        " key in your client, the earlier key still has it.",
+        " key in your client, the earlier key still has it. Enter that again, or, if the token has replaced it, let the"
+        f" proxy hold it with {config_command('api_key')}.",
         fields={
             "type": "missing_reasoning_content",
             "missing_reasoning_messages": len(lost),

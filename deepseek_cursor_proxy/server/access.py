@@ -152,8 +152,11 @@ class Gate:
             return caller
         if self._is_own_server and not caller.is_local:
             # Not even the held key will do, because for such a server it is often a word that anyone can guess.
-            advice = "" if self._holds_main_key else f" If the server checks a key, run {config_command('api_key')}."
-            raise _refusal(f"From outside, your own server needs {hidden_token()} as the API key.{advice}")
+            message = f"From outside, your own server needs {hidden_token()} as the API key."
+            if not self._holds_main_key:
+                message += " If the server checks a key, or you have open chats, first let the proxy hold your present"
+                message += f" key with {config_command('api_key')}."
+            raise _refusal(message)
         if _is_among(key, self._main_key):
             return caller
         if self._holds_main_key:

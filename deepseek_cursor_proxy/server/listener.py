@@ -164,7 +164,8 @@ def cannot_listen(settings: Settings, error: OSError) -> SetupError:
         if ask_locally(address, "/healthz").get("service") == "deepseek-cursor-proxy":
             return SetupError(
                 f"The proxy is already running, at http://{address}/status. {command('status')} shows what"
-                f" to enter in Cursor, and {command('stop')} stops it. A second one needs another --port."
+                f" to enter in Cursor, and {command('stop')} stops it, as does Ctrl-C in its terminal."
+                " A second one needs another --port."
             )
         return SetupError(
             f"Port {settings.port} is already in use. Stop the program that has it, or choose another with --port."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from ..errors import ProxyError, SettingsError
+from ..errors import ProxyError, SettingsError, command
 from ..models import names, providers
 from ..models.names import Offer
 from ..models.providers import Provider
@@ -51,7 +51,11 @@ def _check(offer: Offer, setting: str, name: str | None, instead_of: Route | Non
     try:
         route, model = names.named(name, offer)
     except ProxyError as error:
-        raise SettingsError(f"`{setting}` does not work. {error.message}") from None
+        problem = error.message
+        if error.code == "model_not_found":  # That message's advice is for a client's name, and not for a setting.
+            working = ", ".join(one for one in names.offered(offer) if one != name)
+            problem = f"No provider serves {name}. Name one of {working}, or run {command(f'config unset {setting}')}."
+        raise SettingsError(f"`{setting}` does not work. {problem}") from None
     # A gateway takes any name, so a slip in another provider's prefix would end up there.
     prefix, slash, _ = model.name.lower().partition("/")
     others = [added for added in offer.routes if added and not prefix.startswith((f"{added}-", f"{added}ai"))]

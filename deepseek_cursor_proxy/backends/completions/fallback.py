@@ -10,6 +10,7 @@ from .connection import Diversion
 from .repairs.outages import is_outage
 
 STAY_SECONDS = 300  # For this long after a provider has failed, its chats go straight to its fallback.
+FALLBACK_ADVICE = " To have another provider's model take over in an outage"
 
 
 def with_chat_of(plan: Plan, substitute: Plan) -> Plan:
@@ -56,5 +57,5 @@ def explained(error: UpstreamError, outcome: Outcome) -> UpstreamError:
         error.message += f" Its fallback, {last[True].plan.label}, has failed too: {last[True].failure}"
     elif False in last and is_outage(error) and not (route := last[False].plan.route).fallback_model:
         advice = config_command(route.setting("fallback_model"), "MODEL")
-        error.message += f" To have another provider's model take over in an outage, run {advice}."
+        error.message += f"{FALLBACK_ADVICE}, run {advice}."
     return error

@@ -96,7 +96,7 @@ def require_call(deltas: Iterator[Delta], plan: Plan, outcome: Outcome) -> Itera
     def checked(delta: Delta) -> Delta:
         if delta.finish == "stop":
             message = f"{plan.label} made no tool call, although `tool_choice` demands one. Ask for the call in the"
-            message += " prompt too, or choose a model that can be forced."
+            message += " prompt too, use `auto`, or choose a model that can be forced."
             raise UpstreamError(message, transient=False, usage=delta.usage)
         return delta
 

@@ -151,13 +151,13 @@ def _of_failures(state: JsonObject, service: Service) -> Iterator[Notice]:
     for failure in sorted(failures, key=lambda failure: failure.at, reverse=True):
         provider = failure.route.title if failure.route else ""
         if provider in reasons:
-            reasons[provider] = failure.message
+            reasons[provider] = f" Its last error was: {failure.message}"
         else:
             title = _FAILURES[failure.cause][0].format(provider)
             yield Notice("bad" if provider else "warn", title, failure.message, "failure")
     for fallback in state["fallbacks"]:
         provider = fallback["provider"]
-        advice = f"{reasons[provider]} After a few minutes, your next message tries {provider} again.".strip()
+        advice = f"After a few minutes, your next message tries {provider} again.{reasons[provider]}"
         yield Notice("warn", f"{fallback['model']} answers in place of {provider}", advice, "failure")
 
 

@@ -7,7 +7,9 @@ from unittest import mock
 from deepseek_cursor_proxy.chat import Message
 from deepseek_cursor_proxy.cli import stats
 from deepseek_cursor_proxy.settings.schema import ProviderSettings
+from deepseek_cursor_proxy.store import StoreUnavailable
 from deepseek_cursor_proxy.usage import caches as chats
+from deepseek_cursor_proxy.usage.ledger import Ledger
 
 from .support.accounts import AccountsTest, days_ago, usage
 from .support.client import CURSOR, KEY, system, tool, user
@@ -330,3 +332,12 @@ class Titles(AccountsTest):
         self.assertEqual(self.run_command("--clear-reasoning-cache")[0], 0)
         self.assertEqual(self.titles(), [(None, None)])
         self.assertNotIn(b"the cart", self.store.read_bytes())
+
+
+class UnreadableTotals(ChatTest):
+    def test_a_first_message_is_still_counted_as_a_new_chat(self):
+        self.start()
+        with mock.patch.object(Ledger, "_rows", side_effect=StoreUnavailable("database is locked")):
+            self.chat()
+            self.assertLogged(" 200 .* chat=")
+        self.assertEqual(self.steps(), [1])

@@ -12,9 +12,11 @@ from http.client import HTTPConnection
 from unittest import mock
 
 from deepseek_cursor_proxy.errors import ProxyError
+from deepseek_cursor_proxy.reasoning import original
 from deepseek_cursor_proxy.server.connection import ClientConnection
 from deepseek_cursor_proxy.server.listener import cannot_listen
 from deepseek_cursor_proxy.settings.schema import Settings
+from deepseek_cursor_proxy.store import StoreUnavailable
 
 from .support.client import HEAD, KEY, OUTSIDE, chat_body, user
 from .support.deepseek import Gate, Say, Silence
@@ -216,6 +218,14 @@ class Limits(ProxyTest):
             self.addCleanup(self._log.lines.clear)
             self.assertEqual(self.until_closed(self.connect()), b"")
         self.assertIn("A bug in the proxy", logs.output[-1])
+        self.assertEqual(self.chat().finish, "stop")
+
+
+class Starting(ProxyTest):
+    def test_a_failed_import_of_the_originals_cache_does_not_keep_the_proxy_from_serving(self):
+        with mock.patch.object(original, "import_once", side_effect=StoreUnavailable("database is locked")):
+            self.start()
+        self.assertLogged("Cannot import .*database is locked. The next start tries again")
         self.assertEqual(self.chat().finish, "stop")
 
 

@@ -195,6 +195,15 @@ class OfTheProxy(NoticesTest):
         self.chat()
         eventually(lambda: not self.titles())
 
+    def test_a_stop_a_dead_backend_and_a_failed_tunnel_are_notices(self):
+        self.start()
+        with mock.patch.object(self.proxy.server, "is_stopping", True):
+            self.assertEqual(self.titles(), ["The proxy is stopping"])
+        with mock.patch.object(self.proxy.service, "health", return_value={"status": "down"}):
+            self.assertEqual(self.titles(), ["Cursor's bridge is down"])
+        self.set_tunnel(state="down", problem="ngrok has ended.")
+        self.assertEqual(self.titles(), ["No public URL"])
+
     def test_a_write_that_is_only_on_its_way_is_no_notice(self):
         self.start()
         with mock.patch.object(self.proxy.database, "write_kept"):

@@ -87,6 +87,10 @@ def _count(value: object) -> int:
 
 
 def _estimated(plan: Plan, cached_prompt: int, output: float) -> Charge:
+    """DeepSeek does not say what a stopped answer costs, so this assumes the whole prompt and all that was received.
+
+    Images are not counted.
+    """
     messages = plan.messages
     if cached_prompt:  # What is new since that prompt is the turn that answered it, and all that follows.
         last_turn = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=0)

@@ -339,7 +339,7 @@ class Dashboard(PageTest):
 
 
 class TwoWeeks(PageTest):
-    """Fourteen days of chats on three providers."""
+    """Fourteen days of chats on three providers. docs/status.png is a copy of its status-light.png."""
 
     TASKS = (
         ("shop", "Move the checkout to the new payment API", "deepseek-v4-pro"),

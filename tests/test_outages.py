@@ -296,7 +296,7 @@ class Fallback(AccountsTest):
         answer = self.chat()
         self.assertRefused(answer, 402, "Insufficient Balance")
         self.assertEqual((self.spare.requests, "fallback" in answer.error["message"]), ([], False))
-        self.assertLogged("fallback_model cannot be used: .* needs the proxy's token")
+        self.assertLogged("fallback_model cannot be used: .* needs the token")
 
     def test_it_is_left_out_if_it_is_the_same_model_or_cannot_take_the_request(self):
         self.start(fallback_model="deepseek-flash")

@@ -74,8 +74,8 @@ class Route(NamedTuple):
                 403,
                 "access_denied",
                 f"{self.title} needs the token that {command('status')} shows as the API key. If you also use the main"
-                f" provider, first let the proxy hold its key with {config_command('api_key')}."
-                f" Or list your key with {config_command('access_token')}.",
+                f" provider, first let the proxy hold its key with {config_command('api_key')}, and the token serves"
+                f" both. Or list your key with {config_command('access_token')}.",
             )
         if not (self.name or self.held_key or caller.forwarded_key or self.is_own_server):
             return ProxyError(

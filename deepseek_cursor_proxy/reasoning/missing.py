@@ -152,10 +152,9 @@ def _refusal(lost: Sequence[Turn]) -> ProxyError:
     return ProxyError(
         409,
         "missing_reasoning_content",
-        f"Begin your next message with {RECOVER_COMMAND} to go on, or start a new chat. The proxy does not have the"
-        f" reasoning_content of {counted(len(lost), 'earlier turn')}, so it sent nothing. If you have changed the API"
-        " key in your client, the earlier key still has it. Enter that again, or, if the token has replaced it, let the"
-        f" proxy hold it with {config_command('api_key')}.",
+        f"Begin your next message with {RECOVER_COMMAND} to go on, or start a new chat. The proxy lacks the"
+        f" reasoning_content of {counted(len(lost), 'earlier turn')}, so it sent nothing. If you changed the API key"
+        f" in your client, enter the old one again, or, to use the token, save it with {config_command('api_key')}.",
         fields={
             "type": "missing_reasoning_content",
             "missing_reasoning_messages": len(lost),

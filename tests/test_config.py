@@ -33,6 +33,9 @@ class ConfigTest(CommandTest):
 
 
 class Config(ConfigTest):
+    def test_it_says_when_every_setting_has_its_default(self):
+        self.assertIn("Every setting has its default", self.succeed("config", PROXY_PORT=""))
+
     def test_it_lists_what_is_not_a_default_with_its_source_and_hides_secrets(self):
         self.write(f"cors: false\nngrok: no\nkimi.api_key: {KEY}\nextra_headers: A=b\n")
         lines = self.do("config", PROXY_VERBOSE="yes")[1].splitlines()

@@ -145,6 +145,11 @@ class StatusAndStop(CommandTest):
             self.assertRegex(self.do(command)[1], "another store.*other.sqlite3")
         self.assertNotIn("another store", self.do("stats", "--json")[1])
 
+    def test_clearing_the_reasoning_names_a_damaged_copy_that_may_still_hold_some(self):
+        self.store.parent.mkdir()
+        self.store.with_name(f"{self.store.name}.damaged-1").write_text("")
+        self.assertIn(".damaged-1 is a damaged copy", self.succeed("--clear-reasoning-cache"))
+
     def test_a_file_whose_address_has_another_program_now_is_not_trusted(self):
         self.running().kill()
         asked = []
@@ -159,6 +164,7 @@ class StatusAndStop(CommandTest):
         (self.home / "other.yaml").write_text("#")
         first, second = self.running(), self.running("--config", "other.yaml")
         self.assertIn("Name one with --port", self.do("stop")[1])
+        self.assertIn(f":{first.port}/", self.do("status", PROXY_PORT=str(first.port))[1])
         self.assertIn("not running", self.do("stop", "--backend", "cursor")[1])
         self.assertIn(f":{second.port}/", self.do("status", "--config", str(self.home / "other.yaml"))[1])
         self.do("stop", "--port", str(first.port))

@@ -316,6 +316,7 @@ class Setup(CommandTest):
         terminal.answer("Which one")
         self.last_questions(terminal)
         terminal.expect("The public URL does not work.*allowance is used up")
+        self.assertEqual(terminal.process.wait(60), 1)
 
     def test_an_authtoken_that_ngrok_does_not_take_changes_nothing(self):
         self.install()

@@ -173,7 +173,7 @@ class Database:
         with self._lock:
             if self._kept:
                 log.warning(
-                    "%d replies and usage records could not be written to %s, and are lost. If a chat then stops with"
+                    "Replies and usage records (%d) could not be written to %s, and are lost. If a chat then stops with"
                     " missing reasoning, send [recover] in it.",
                     len(self._kept),
                     self.path,

@@ -119,6 +119,13 @@ class EveryCombination(AccessTest):
         self.assertIsNone(self.chat(*history, key=self.token(), headers=OUTSIDE).error)
         self.assertIn("R1", self.deepseek.messages[1].values())
 
+    def test_a_gateways_key_in_a_header_needs_the_token_and_another_header_does_not(self):
+        for name in ("X-Gateway-Key", "X-Auth-Token"):
+            self.start(extra_headers={name: "gateway-1234"})
+            self.assertAnswered(self.on("deepseek-flash"), token=self.ALL)
+        self.start(extra_headers={"X-Team": "search"})
+        self.assertEqual((self.token(), self.status(KEY)), (None, 200))
+
     def test_from_outside_an_own_servers_key_proves_nothing(self):
         self.start(provider="vllm", api_key=HELD)
         for request in (self.on("deepseek-flash"), self.at("/v1/models")):

@@ -452,7 +452,7 @@ class Locked(StoreTest):
         self.add("a")
         self.add("b")
         self.database.close()
-        self.assertLogged("2 replies and usage records could not be written")
+        self.assertLogged(r"Replies and usage records \(2\) could not be written")
         with self.assertRaisesRegex(StoreUnavailable, "closed"):
             self.database.run(lambda connection: None)
 

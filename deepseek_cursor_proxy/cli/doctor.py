@@ -186,7 +186,7 @@ def _of_a_route(
 
 
 def _needs_clients_key(route: Route) -> bool:
-    return not (route.name or route.held_key or route.is_own_server)
+    return not (route.name or route.held_key or route.header_keys or route.is_own_server)
 
 
 def _clients_key(route: Route) -> str:

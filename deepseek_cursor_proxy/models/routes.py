@@ -51,6 +51,12 @@ class Route(NamedTuple):
         """Its models' names, as far as the table knows them."""
         return (self.is_subscription and self.provider.plan_models) or self.provider.models
 
+    @property
+    def header_keys(self) -> list[str]:
+        """The credentials among its extra headers, such as a gateway's."""
+        headers = self.extra_headers.items()
+        return [value.rpartition(" ")[2] for name, value in headers if re.search("(?i)key|auth|token|secret", name)]
+
     def label(self, model: str) -> str:
         """The model's name as a client enters it, and as the accounts show it."""
         return f"{self.name}/{model}" if self.name else model
@@ -77,7 +83,7 @@ class Route(NamedTuple):
                 f" provider, first let the proxy hold its key with {config_command('api_key')}, and the token serves"
                 f" both. Or list your key with {config_command('access_token')}.",
             )
-        if not (self.name or self.held_key or caller.forwarded_key or self.is_own_server):
+        if not (self.name or self.held_key or self.header_keys or caller.forwarded_key or self.is_own_server):
             return ProxyError(
                 403,
                 "missing_api_key",

@@ -90,7 +90,8 @@ class Gate:
         self._added_titles = ", ".join(route.title for route in added)
         self._allowed = [_digest(token) for token in settings.access_token]
         self._is_own_server = main.is_own_server
-        self._needs_clients_key = not (settings.held_key or main.is_own_server)  # For the main provider.
+        self._holds_header_key = bool(main.header_keys)  # It may be all that a gateway asks for.
+        self._needs_clients_key = not (settings.held_key or main.header_keys or main.is_own_server)
         self._trusts_local_programs = settings.backend == "cursor"  # cursorpipe's clients send no key.
         self._unwritten: dict[str, str] = earlier._unwritten if earlier else {}
         self.uses_token = bool(added or not self._needs_clients_key) and not self._allowed
@@ -161,6 +162,11 @@ class Gate:
             return caller
         if self._holds_main_key:
             raise _refusal(f"This proxy holds an API key, so a client must send {hidden_token()} as its API key.")
+        if self._holds_header_key:
+            raise _refusal(
+                f"This proxy holds a key in extra_headers, so a client must send {hidden_token()} as its API key. If"
+                f" the provider needs your own key too, first let the proxy hold that with {config_command('api_key')}."
+            )
         return self._admit_with_clients_key(caller._replace(may_spend=False), is_model_list)
 
     def _admit_with_clients_key(self, caller: Caller, is_model_list: bool) -> Caller:

@@ -5,7 +5,6 @@ The record is a file beside the store, to which lines are only added. It holds h
 """
 
 import hashlib
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -78,10 +77,8 @@ def _config_hash(settings: Settings) -> str:
 
 def _keys(route: Route) -> Iterator[tuple[str, str]]:
     """The setting and the hash of each API key that the route holds."""
-    headers = route.extra_headers.items()
-    in_headers = [value.rpartition(" ")[2] for name, value in headers if re.search("(?i)key|auth|token|secret", name)]
-    keys = [("extra_headers", api_key) for api_key in in_headers]
-    if route.held_key and route.held_key not in in_headers:
+    keys = [("extra_headers", api_key) for api_key in route.header_keys]
+    if route.held_key and route.held_key not in route.header_keys:
         keys.append(("api_key", route.held_key))
     return ((setting, hashlib.sha256(b"host:" + utf8(api_key)).hexdigest()) for setting, api_key in keys)
 

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import SettingsError
 
@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     text: str  # "" leaves the setting unset.
     where: str  # For messages.
     source: str = "flag"  # Or "variable", "file", "dotenv" or "default".
+    value: Any = None  # What the text means, once it is checked.
 
 
 def read_config(text: str, file_name: str) -> Iterator[Entry]:

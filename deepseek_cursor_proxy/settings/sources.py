@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import SettingsError, command, config_command
 from ..system.files import create_private, patiently
@@ -26,15 +26,7 @@ from .slips import checked_declaration
 
 log = logging.getLogger(__name__)
 
-
-class Given(NamedTuple):
-    """A checked value, and the entry that it came from."""
-
-    value: Any
-    entry: Entry
-
-
-Layer = dict[str, Given]
+Layer = dict[str, Entry]  # The checked entries of one source, by their keys.
 
 _CURSORS_DEFAULT = Entry("", "", "the Cursor backend's default", "default")
 _EXPOSE_THINKING = "CURSORPIPE_EXPOSE_THINKING"
@@ -95,7 +87,7 @@ def load(
         **chosen,
         added={} if on_cursor else _added_providers(merged),
         config_path=path,
-        origins={name: one.entry for name, one in merged.items()},
+        origins=merged,
     )
 
 
@@ -178,7 +170,7 @@ def parse_entries(entries: Iterable[Entry]) -> Layer:
         if not entry.text:
             continue
         try:
-            given = Given(declaration.parse(entry.text), entry)
+            given = entry._replace(value=declaration.parse(entry.text))
         except ValueError as error:
             # An @ may follow a password in a URL, and an API key may have been pasted into the wrong line.
             is_hidden = declaration.is_secret or "@" in entry.text or entry.text.startswith("sk-")
@@ -200,9 +192,9 @@ def _from_file(text: str, path: Path, is_quiet: bool) -> Layer:
     ignored = [entry for entry in entries if slips.is_harmless(entry)]
     warnings = [f"{entry.where}: `{entry.name[:40]}` is not a setting, so it is ignored." for entry in ignored]
     layer = parse_entries(entry for entry in entries if entry not in ignored)
-    for key in unasked_limits({key: given.entry.text for key, given in layer.items()}):
+    for key in unasked_limits({key: given.text for key, given in layer.items()}):
         warnings.append(
-            f"{layer.pop(key).entry.where}: the original proxy wrote this limit by itself, so it erases nothing."
+            f"{layer.pop(key).where}: the original proxy wrote this limit by itself, so it erases nothing."
             f" Remove it with {command(f'config unset {key}')}, or ask for one with {config_command(key, 'NUMBER')}."
         )
     for warning in () if is_quiet else warnings:
@@ -238,7 +230,7 @@ def _added_providers(merged: Layer) -> dict[str, ProviderSettings]:
 
 
 def _implied(meaning: Mapping[str, Any], cause: Entry) -> Layer:
-    return {name: Given(value, cause._replace(name=name, text=str(value).lower())) for name, value in meaning.items()}
+    return {name: cause._replace(name=name, text=str(value).lower(), value=value) for name, value in meaning.items()}
 
 
 def _from_variables(variables: Mapping[str, Entry], names: Iterable[str], on_cursor: bool) -> Layer:
@@ -278,19 +270,17 @@ def _with_shorthands_expanded(layer: Layer) -> Layer:
     if ngrok := layer.pop("ngrok", None):
         # The opposite is no slip: the original wrote `ngrok: true` into every file, and `setup` added a tunnel.
         if not ngrok.value and "tunnel" in layer and layer["tunnel"].value == "ngrok":
-            advice = (
-                f"{config_command('tunnel', 'ngrok')}, or `none`" if ngrok.entry.source == "file" else "one of them"
-            )
+            advice = f"{config_command('tunnel', 'ngrok')}, or `none`" if ngrok.source == "file" else "one of them"
             raise SettingsError(
-                f"{ngrok.entry.where} turns ngrok off, and {layer['tunnel'].entry.where} turns it on."
+                f"{ngrok.where} turns ngrok off, and {layer['tunnel'].where} turns it on."
                 f" They disagree, so choose {advice}."
             )
-        layer = _implied({"tunnel": "ngrok" if ngrok.value else "none"}, ngrok.entry) | layer
+        layer = _implied({"tunnel": "ngrok" if ngrok.value else "none"}, ngrok) | layer
     if level := layer.get("thinking_level"):
         meaning = (
             {"thinking": "disabled"}
             if level.value == "off"
             else {"thinking": "enabled", "reasoning_effort": level.value}
         )
-        layer |= _implied(meaning, level.entry)
+        layer |= _implied(meaning, level)
     return layer

@@ -93,6 +93,7 @@ class ConfigFile(SettingsTest):
             (may.replace("100000", "10000"), 2592000, 10_000),
             (may.replace("100000", "5000"), 0, 5000),
             (april.replace("604800", "3600"), 3600, 100_000),
+            (april.replace("20971520", "50000000"), 0, 100_000),
             ("reasoning_cache_max_age_seconds: 604800\nreasoning_cache_max_rows: 10000", 604800, 10_000),
         ):
             self.assertSettings(self.load(text), reasoning_cache_max_age_seconds=seconds, reasoning_cache_max_rows=rows)

@@ -35,9 +35,8 @@ _DOTENV_SETTINGS = ("thinking_level", "model", "port", "access_token", "cursor_a
 # Old config files spell out DeepSeek's defaults for these, which nobody means for the Cursor backend.
 _SPELLED_OUT = ("port", "model", "thinking", "reasoning_effort")
 STORE_LIMITS = _AGE, _ROWS = "reasoning_cache_max_age_seconds", "reasoning_cache_max_rows"
-# The original wrote one pair of these limits or the other into every user's file, beside this size of a request.
+# The original wrote one pair of these limits or the other into every user's file, beside a limit on a request's size.
 _ORIGINALS_LIMITS = ({_AGE: "604800", _ROWS: "10000"}, {_AGE: "2592000", _ROWS: "100000"})
-_ORIGINALS_SIZE = "20971520"
 
 
 def load(
@@ -206,7 +205,7 @@ def unasked_limits(texts: Mapping[str, str]) -> list[str]:
     """The keys of a config file that would erase more than our defaults, and are still as the original wrote them."""
     as_older, as_newer = ([key for key in STORE_LIMITS if texts.get(key) == one[key]] for one in _ORIGINALS_LIMITS)
     is_mixed = as_older and as_newer  # Then the user has typed one of the two, and nothing says which.
-    if is_mixed or texts.get("max_request_body_bytes") != _ORIGINALS_SIZE:
+    if is_mixed or "max_request_body_bytes" not in texts:
         return []
     return [key for key in as_older + as_newer if int(texts[key]) != DECLARATIONS[key].default]
 

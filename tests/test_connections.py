@@ -69,6 +69,13 @@ class Bodies(PoolTest):
             with self.subTest(sent), self.assertRaisesRegex(UpstreamError, "broke"):
                 self.post(sends(sent, loopback.Handler.cut))
 
+    def test_a_response_whose_head_never_came_is_closed(self):
+        self.use_pool(timeout=0.05)
+        with mock.patch("http.client.HTTPResponse.close", autospec=True) as close:
+            with self.assertRaisesRegex(UpstreamError, "gave no answer") as caught:
+                self.post(Silence())
+            self.assertTrue(close.called, caught.exception)
+
     def test_a_chunk_with_a_wrong_size_is_an_error(self):
         for chunk in (b"1\r\nab\r\n", b"-1\r\n\r\n", b"zz\r\nab\r\n"):
             with self.subTest(chunk), self.assertRaisesRegex(UpstreamError, "broke"):

@@ -184,10 +184,14 @@ def ask_locally(address: str, path: str, timeout: float = 2, headers: Mapping[st
 
 def _read_head(source: CheckedSocket, method: str) -> HTTPResponse:
     response = HTTPResponse(cast(socket.socket, source), method=method)
-    response.begin()
-    while response.status < 200:  # http.client skips 100 Continue, but takes 103 Early Hints for the answer.
-        response.headers = None  # type: ignore[assignment]  # Then begin() reads the next head.
+    try:
         response.begin()
+        while response.status < 200:  # http.client skips 100 Continue, but takes 103 Early Hints for the answer.
+            response.headers = None  # type: ignore[assignment]  # Then begin() reads the next head.
+            response.begin()
+    except BaseException:
+        response.close()  # If that is left to the garbage collector, Python 3.13 may print a traceback.
+        raise
     return response
 
 

@@ -89,6 +89,8 @@ class Player:
             "kimi-k3" if ids == "Kimi's" else "deepseek-v4-pro",
         )
         self._settings = Settings(reasoning_content_path=store_path, allow_model_passthrough=True)
+        if ids == "counted":  # DeepSeek's own service never gives such ids, so there they would be another model's.
+            self._settings = self._settings._replace(base_url="https://gateway.example/v1")
         self._replies = {}  # By serial.
         self._histories = {}  # By serial: a hash of each history with which that turn was made or sent.
         self._judged = set()

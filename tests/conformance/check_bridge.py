@@ -70,12 +70,12 @@ class RealBridge(CursorContract, ConformanceTest):
                 self.assertEqual(self.last_run().parameters, parameters)
             self.assertEqual(proxy.stop(), 0)
 
-    def test_the_python_examples_in_the_manual_work(self):
+    def test_the_python_example_in_the_manual_works(self):
         proxy = self.launch_cursor(PROXY_THINKING_LEVEL="high")
         script = "\n".join(re.findall(r"(?s)```python\n(.*?)```", MANUAL)).replace(":8080", f":{proxy.port}")
         printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
         self.assertIn("".join((*THINKING, *ANSWER)), printed)
-        self.assertEqual(self.last_run().earlier_runs, 1)  # The last example is a session of two messages.
+        self.assertEqual(self.last_run().earlier_runs, 1)  # The example is a session of two messages.
 
     def test_a_client_that_leaves_cancels_its_run(self):
         self.client.begin(user("HANG"), until=THINKING[-1], reasoning_effort="high", **PLAIN).stop()

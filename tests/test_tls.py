@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import ssl
-import subprocess
 import tempfile
 import threading
 import unittest
@@ -18,21 +17,10 @@ from deepseek_cursor_proxy.errors import UpstreamError
 from deepseek_cursor_proxy.system import network
 
 from .support import loopback
+from .support.certificates import make_certificate
 from .support.client import user
 from .support.deepseek import FakeDeepSeek, Gate, Say, Silence
 from .support.harness import ProxyTest
-
-OPENSSL_CONFIG = """
-[req]
-prompt = no
-distinguished_name = name
-x509_extensions = extensions
-[name]
-CN = Test
-[extensions]
-basicConstraints = CA:true
-subjectAltName = DNS:localhost, IP:127.0.0.1
-"""
 
 
 def pump(source, target):
@@ -119,13 +107,10 @@ class Tls(NetworkSettings, ProxyTest):
     def setUpClass(cls):
         folder = tempfile.TemporaryDirectory()
         cls.addClassCleanup(folder.cleanup)
-        Path(folder.name, "config").write_text(OPENSSL_CONFIG)
-        request = "openssl req -config config -x509 -nodes -days 2 -out cert.pem -keyout key.pem -newkey ec"
-        request += " -pkeyopt ec_paramgen_curve:prime256v1 -pkeyopt ec_param_enc:named_curve"
-        subprocess.run(request.split(), cwd=folder.name, check=True, capture_output=True)
-        cls.certificate = str(Path(folder.name, "cert.pem"))
+        certificate, key = make_certificate(Path(folder.name), "localhost", addresses=["127.0.0.1"])
+        cls.certificate = str(certificate)
         cls.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        cls.context.load_cert_chain(cls.certificate, Path(folder.name, "key.pem"))
+        cls.context.load_cert_chain(cls.certificate, key)
 
     def setUp(self):
         super().setUp()

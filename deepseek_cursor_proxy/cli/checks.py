@@ -12,8 +12,6 @@ from ..models import names
 from ..models.routes import Route
 from ..server.tunnels import ngrok
 from ..settings import values
-from ..system.connections import fetch
-from ..system.jsontext import parse_object
 
 
 def reach(route: Route) -> str:
@@ -69,14 +67,14 @@ def public_url(typed: str, run_id: str, is_for_cursor: bool) -> str:
         raise CheckFailed(f"The Base URL has the wrong path. Use {origin}/v1")
     if is_for_cursor and _is_private(host):
         raise CheckFailed(f"Cursor's servers refuse a private address. Use the one that {command('status')} shows.")
-    response, body = fetch(f"{origin}/healthz", {"ngrok-skip-browser-warning": "1"}, timeout=20)
-    if number := response.getheader("ngrok-error-code", "").removeprefix("ERR_NGROK_"):
+    answer, number = ngrok.ask_health(origin)
+    if number:
         explained = ngrok.explain(f"ERR_NGROK_{number}")
         unknown = f"ngrok answers with ERR_NGROK_{number}; see https://ngrok.com/docs/errors."
         raise CheckFailed(explained[0] if explained else unknown)
-    health = parse_object(body.decode(errors="replace"))
+    health = answer.json
     if not run_id or health.get("run_id") != run_id:
-        what = "another proxy" if health.get("run_id") else f"something else (HTTP {response.status})"
+        what = "another proxy" if health.get("run_id") else f"something else (HTTP {answer.response.status})"
         raise CheckFailed(f"{origin} leads to {what}. Use the Base URL that {command('start')} shows.")
     if host.endswith(".ts.net") and not health.get("through_funnel"):
         raise CheckSkipped(

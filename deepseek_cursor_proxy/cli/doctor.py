@@ -163,7 +163,7 @@ def _of_a_route(
 ) -> Iterator[Finding]:
     """Only the route of this model gets a tool loop, because that costs money."""
     chosen = names.named(model, offer)
-    needs_clients_key = _needs_clients_key(route)
+    needs_clients_key = route.needs_clients_key
     if needs_clients_key and route != chosen.route:
         text = f"the proxy holds no key for it. To check it with yours, add --model {next(iter(route.models), 'NAME')}"
         yield Finding(route.title, "skip", text)
@@ -183,10 +183,6 @@ def _of_a_route(
         yield _found("Model", checks.model, route, api_key, chosen.model.name)
         logging.getLogger("deepseek_cursor_proxy").setLevel(logging.ERROR)  # The proof's own proxies would log.
         yield from prove(settings, api_key if needs_clients_key else "", model)
-
-
-def _needs_clients_key(route: Route) -> bool:
-    return not (route.name or route.held_key or route.header_keys or route.is_own_server)
 
 
 def _clients_key(route: Route) -> str:
@@ -220,7 +216,7 @@ def _of_other_models(route: Route, offer: Offer, settings: Settings) -> Iterator
 def _other_model(route: Route, other: names.Choice, settings: Settings) -> str:
     """One caller must be allowed both routes, and the token is no key for a main provider whose key is not held."""
     target = other.route
-    keyless = next(filter(_needs_clients_key, (route, target)), None)
+    keyless = next((one for one in (route, target) if one.needs_clients_key), None)
     if keyless and route != target and not settings.access_token:
         raise CheckFailed(
             f"No client can use both {route.title} and {target.title}, because the proxy holds no API key for"

@@ -57,6 +57,11 @@ class Route(NamedTuple):
         headers = self.extra_headers.items()
         return [value.rpartition(" ")[2] for name, value in headers if re.search("(?i)key|auth|token|secret", name)]
 
+    @property
+    def needs_clients_key(self) -> bool:
+        """Whether only a key that the client sends can open it."""
+        return not (self.name or self.held_key or self.header_keys or self.is_own_server)
+
     def label(self, model: str) -> str:
         """The model's name as a client enters it, and as the accounts show it."""
         return f"{self.name}/{model}" if self.name else model
@@ -83,7 +88,7 @@ class Route(NamedTuple):
                 f" provider, first let the proxy hold its key with {config_command('api_key')}, and the token serves"
                 f" both. Or list your key with {config_command('access_token')}.",
             )
-        if not (self.name or self.held_key or self.header_keys or caller.forwarded_key or self.is_own_server):
+        if self.needs_clients_key and not caller.forwarded_key:
             return ProxyError(
                 403,
                 "missing_api_key",

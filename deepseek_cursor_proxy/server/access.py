@@ -91,7 +91,7 @@ class Gate:
         self._allowed = [_digest(token) for token in settings.access_token]
         self._is_own_server = main.is_own_server
         self._holds_header_key = bool(main.header_keys)  # It may be all that a gateway asks for.
-        self._needs_clients_key = not (settings.held_key or main.header_keys or main.is_own_server)
+        self._needs_clients_key = main.needs_clients_key
         self._trusts_local_programs = settings.backend == "cursor"  # cursorpipe's clients send no key.
         self._unwritten: dict[str, str] = earlier._unwritten if earlier else {}
         self.uses_token = bool(added or not self._needs_clients_key) and not self._allowed

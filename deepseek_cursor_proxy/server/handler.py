@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from ..chat import Caller, Profile
 from ..clients import profiles
 from ..clients.replies import error_json, model_json
-from ..errors import ClientLeft, ProxyError, command, program
+from ..errors import NAME, ClientLeft, ProxyError, command, program
 from ..pipeline import Incoming, as_proxy_error
 from ..system.cancellation import Cancellation
 from ..system.jsontext import utf8
@@ -164,7 +164,7 @@ class Handler(BaseHTTPRequestHandler):
             allowed = ", ".join(endpoint.methods)
             raise ProxyError(405, "method_not_allowed", f"Use {allowed} here.", headers={"Allow": allowed})
         if endpoint.name == "healthz":
-            alive = {"ok": True, "status": "ok", "service": "deepseek-cursor-proxy", "run_id": self.server.run_id}
+            alive = {"ok": True, "status": "ok", "service": NAME, "run_id": self.server.run_id}
             return self._send_json(200, alive | {"through_funnel": "Tailscale-Funnel-Request" in self.headers})
         if endpoint.name == "health":
             health = service.health()

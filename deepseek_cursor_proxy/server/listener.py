@@ -16,7 +16,7 @@ from typing import Any
 
 from ..clients import profiles
 from ..clients.replies import error_json
-from ..errors import ProxyError, SetupError, command, counted
+from ..errors import NAME, ProxyError, SetupError, command, counted
 from ..settings.schema import Settings
 from ..system.cancellation import wait_until
 from ..system.connections import ask_locally
@@ -161,7 +161,7 @@ class Server(ThreadingHTTPServer):
 def cannot_listen(settings: Settings, error: OSError) -> SetupError:
     if error.errno == errno.EADDRINUSE:
         address = local_address(settings.host, settings.port)
-        if ask_locally(address, "/healthz").get("service") == "deepseek-cursor-proxy":
+        if ask_locally(address, "/healthz").get("service") == NAME:
             return SetupError(
                 f"The proxy is already running, at http://{address}/status. {command('status')} shows what"
                 f" to enter in Cursor, and {command('stop')} stops it, as does Ctrl-C in its terminal."

@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPSConnection
 
+from ..support.certificates import make_certificate
 from ..support.client import CURSOR, KEY, Client, Unfinished, chat_body, result, user
 from ..support.deepseek import Gate, Say, Silence, call
 from ..support.harness import ROOT
 from ..support.loopback import eventually
-from ..support.tunnel_edge import make_certificate
 from . import programs
 from .validator import ConformanceTest, needs_isolation
 

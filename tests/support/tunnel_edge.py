@@ -5,38 +5,17 @@ A command reaches it as its HTTPS proxy, with `variables` in its environment. A 
 
 import shutil
 import ssl
-import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 from . import loopback
+from .certificates import make_certificate
 from .client import Client
 
 NAMES = ("*.ngrok-free.dev", "*.trycloudflare.com", "*.tail1234.ts.net")
 CALLER = "203.0.113.7"
 HOP_BY_HOP = ("connection", "content-length", "transfer-encoding")
-OPENSSL_CONFIG = """
-[req]
-prompt = no
-distinguished_name = name
-x509_extensions = extensions
-[name]
-CN = Test
-[extensions]
-basicConstraints = CA:true
-subjectAltName = {}
-"""
-
-
-def make_certificate(folder, *names):
-    """The paths of a self-signed certificate for these host names, and of its key."""
-    config, certificate, key = (folder / name for name in ("openssl.cnf", "certificate.pem", "key.pem"))
-    config.write_text(OPENSSL_CONFIG.format(", ".join(f"DNS:{name}" for name in names)))
-    options = ["-newkey", "rsa:2048", "-nodes", "-days", "2", "-keyout", key.name, "-out", certificate.name]
-    command = [shutil.which("openssl"), "req", "-x509", "-config", config.name, *options]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True, stdin=subprocess.DEVNULL)
-    return certificate, key
 
 
 class Edge(loopback.Server):

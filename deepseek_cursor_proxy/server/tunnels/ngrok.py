@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import UpstreamError
 from ...system import processes
-from ...system.connections import ask_locally, fetch
+from ...system.connections import Fetched, ask_locally, fetch
 from ...system.jsontext import as_text, member, members, parse_object
 from . import MAX_PROBLEM_CHARS, Report, Target, TunnelProgram
 
@@ -80,6 +80,12 @@ def explain(text: str) -> tuple[str, bool] | None:
         if code in codes:
             return f"{remedy} (ERR_NGROK_{code})", is_fatal
     return None
+
+
+def ask_health(origin: str) -> tuple[Fetched, str]:
+    """What a public URL answers at /healthz, and the number of ngrok's error if ngrok answers in its place."""
+    answer = fetch(f"{origin}/healthz", {"ngrok-skip-browser-warning": "1"}, timeout=20)
+    return answer, answer.response.getheader("ngrok-error-code", "").removeprefix("ERR_NGROK_")
 
 
 def _redacted(text: str) -> str:
@@ -163,10 +169,9 @@ class Ngrok(TunnelProgram):
         if not url.endswith(_FREE_DOMAINS):  # A paid plan has no such limit, and may bill the request.
             return None
         try:
-            response, _ = fetch(f"{url}/healthz", {"ngrok-skip-browser-warning": "1"}, timeout=20)
+            _, code = ask_health(url)
         except UpstreamError:
             return None
-        code = response.getheader("ngrok-error-code", "").removeprefix("ERR_NGROK_")
         if code in map(str, _USED_UP):
             return True
         return None if code else False

@@ -160,6 +160,27 @@ class ThroughTheProxy(ProxyTest):
         answer = self.chat()
         self.assertEqual((answer.text, answer.finish, answer.is_done), ("Half", None, False))
 
+    def ends_of(self, *replies, **request):
+        self.deepseek.will(*replies)
+        return [self.chat(**request).finish for _ in replies]
+
+    UNFINISHED_TEXT = staticmethod(raw_stream(event({"content": "Half"}), USAGE_ALONE, DONE))
+
+    def test_text_without_a_finish_reason_was_cut_if_its_model_is_known_to_send_one(self):
+        self.assertEqual(self.ends_of(Say("", "Whole."), self.UNFINISHED_TEXT), ["stop", None])
+        self.assertEqual(self.ends_of(self.UNFINISHED_TEXT, model="deepseek-flash"), ["stop"])
+
+    def test_a_model_that_never_streams_a_finish_reason_after_text_is_served(self):
+        self.assertEqual(self.ends_of(Say("", "Whole."), stream=False), ["stop"])
+        replies = (Say("Hm.", calls=[call()]), self.UNFINISHED_TEXT, self.UNFINISHED_TEXT)
+        self.assertEqual(self.ends_of(*replies), ["tool_calls", "stop", "stop"])
+
+    def test_a_model_that_sends_a_finish_reason_only_after_streamed_text_is_served(self):
+        calling = raw_stream(piece("{}", index=0, id="call_1", name="read_file"), USAGE_ALONE, DONE)
+        whole = {"choices": [{"message": {"content": "Whole."}}], "usage": USAGE}
+        replies = (Say("", "Whole."), calling, lambda handler, request: handler.reply(200, whole))
+        self.assertEqual(self.ends_of(*replies), ["stop", "tool_calls", "stop"])
+
     def test_usage_that_comes_after_the_finish_is_put_on_it(self):
         answer = self.say(raw_stream(event({"content": "Hi."}, "stop"), USAGE_ALONE, DONE), user())
         self.assertEqual(

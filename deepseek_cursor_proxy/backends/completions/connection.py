@@ -53,6 +53,7 @@ class Connection:
         self.balance_refusal: UpstreamError | None = None  # Why the last question got no balance.
         self.diversions: dict[bytes, Diversion] = {}  # By owner, because one's empty account is not another's.
         self._lessons: dict[str, tuple[Lesson, float]] = {}  # By model, each with the time at which it expires.
+        self._finishing: frozenset[str] = frozenset()  # The models whose text is cut if it has no finish reason.
         self._asked_at: dict[str, float] = {}
         self._lock = threading.Lock()
 
@@ -70,7 +71,7 @@ class Connection:
                     raise refusal(response.status, exchange.body(), route, response.getheader("Retry-After"))
                 attempt.is_accepted = True
                 is_whole = not plan.request.stream or "json" in (response.getheader("Content-Type") or "")
-                reader = StreamReader(route, plan.family, is_whole, note)
+                reader = StreamReader(route, plan.family, is_whole, note, plan.model in self._finishing)
                 for delta in reader.read(exchange.blocks()):
                     yield delta
                     if reader.finish:
@@ -84,6 +85,8 @@ class Connection:
                     error.message = f"{route.title} did not finish {plan.model}'s answer. {error}"
                 raise
         assert reader
+        if reader.finishes_text:
+            self._finishing |= {plan.model}
         yield from reader.ending()
 
     def lesson(self, model: str) -> Lesson:

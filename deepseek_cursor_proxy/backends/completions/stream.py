@@ -73,8 +73,11 @@ def read_whole(blocks: Iterable[bytes]) -> Iterator[Any]:
 class StreamReader:
     """Turns the events of one attempt into regular Deltas."""
 
-    def __init__(self, route: Route, family: Family, is_whole: bool, note: Note = ignore) -> None:
+    def __init__(
+        self, route: Route, family: Family, is_whole: bool, note: Note = ignore, finishes_text: bool = False
+    ) -> None:
         self.finish = ""  # As the provider sent it. It is passed on when the usage has come too.
+        self.finishes_text = finishes_text  # This model has been seen to stream a finish reason after plain text.
         self._route = route
         self._family = family
         self._is_whole = is_whole
@@ -93,8 +96,7 @@ class StreamReader:
         try:
             for event in (read_whole if self._is_whole else read_events)(blocks):
                 if event is None:
-                    # A gateway may send [DONE] after a cut, but a single usage comes only when the model has ended.
-                    if not self.finish and self._has_answer and self._is_usage_final and self._has_whole_calls():
+                    if not self.finish and self._has_ended():
                         self.finish = "tool_calls" if self._ids else "stop"
                         self._note("added the missing finish reason")
                 elif delta := self._delta(event):
@@ -136,6 +138,8 @@ class StreamReader:
         delta = Delta(
             reasoning, text, calls, envelope=event, logprobs=choice.get("logprobs"), extras=extras, details=details
         )
+        if finish == "stop" and not (self._ids or self._is_whole):
+            self.finishes_text = True
         if finish or usage:
             self._is_usage_final = not self._usage
             self.finish, self._usage, self._envelope = self.finish or finish, usage or self._usage, event
@@ -158,8 +162,12 @@ class StreamReader:
             self._note(f"the finish reason {self.finish} became {finish}")
         return delta._replace(finish=finish, usage=self._usage)
 
-    def _has_whole_calls(self) -> bool:
-        """A gateway may add its own count of usage to a stream that was cut inside a call."""
+    def _has_ended(self) -> bool:
+        """Some models send no finish reason. But a gateway may send [DONE] after a cut, and even its own usage."""
+        if not (self._has_answer and self._is_usage_final):
+            return False
+        if not self._ids:
+            return self._is_whole or not self.finishes_text
         texts = ("".join(pieces).strip() for pieces in self._arguments)
         return all(parse_object(text) or "".join(text.split()) == "{}" for text in texts)
 

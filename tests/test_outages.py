@@ -264,12 +264,13 @@ class Fallback(AccountsTest):
             refuse(400, "Content Exists Risk"),
             refuse(400, "Prompt too long"),
             raw_stream(b'data: {"error":{"message":"Wrong key.","code":"401"}}\n\n'),
+            raw_stream(b'data: {"error":{"message":"Bad field.","type":"invalid_request_error"}}\n\n'),
             refuse(401),
             Say("Hm.", "Half an answer.", after=3, then=cut),
         )
-        for _ in range(5):
+        for _ in range(6):
             self.assertIsNotNone(self.chat().error)
-        self.assertEqual(self.asked(), (5, 0))
+        self.assertEqual(self.asked(), (6, 0))
 
     def test_the_last_attempt_that_may_be_billed_is_the_fallbacks(self):
         self.start({"retry_budget": 15})

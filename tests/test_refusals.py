@@ -480,6 +480,18 @@ class Causes(unittest.TestCase):
                 self.assertEqual(error.transient, cause in ("rate", "down"))
         self.assertIsNone(failure_in_reply({"base_resp": {"status_code": 0}}, route_to("minimax")))
 
+    def test_an_error_under_a_200_has_the_status_in_its_code_or_else_that_of_its_type(self):
+        for fields, status, may_pass in (
+            ({"type": "invalid_request_error"}, 400, False),
+            ({"type": "authentication_error"}, 401, False),
+            ({"type": "invalid_request_error", "code": 503}, 503, True),
+            ({"type": "service_unavailable_error", "code": "invalid_request_error"}, 502, True),
+            ({"type": ["invalid_request_error"]}, 502, True),
+        ):
+            with self.subTest(fields):
+                error = failure_in_reply({"error": {"message": "No.", **fields}}, route_to("deepseek"))
+                self.assertEqual((error.status, error.transient), (status, may_pass))
+
     def test_a_lasting_refusal_does_not_pose_as_a_server_error(self):
         self.assertEqual(REFUSALS["MiniMax: outside the plan, as a server error"].error().status, 400)
         self.assertEqual(REFUSALS["DeepSeek: busy"].error().status, 503)

@@ -62,6 +62,8 @@ _CAUSES = {
     "down": _Cause(502, True, "The fault is at {title}. Send the message again in a few minutes."),
 }
 _COMMON_CODES = {_FULL_CONTEXT_CODE: "context", "content_filter": "filter"}  # OpenAI's.
+# An error under a 200 may name no status. Its `code` does not tell, because DeepSeek's is the same for most errors.
+_STATUS_OF_TYPE = {"invalid_request_error": 400, "authentication_error": 401}
 
 # Each row has a pattern for "STATUS message" and a cause, and may have advice of its own. The first that fits is used.
 _WORDINGS = (
@@ -181,8 +183,9 @@ def refusal(status: int, body: bytes, route: Route, retry_after: str | None = No
 def failure_in_reply(event: JsonObject, route: Route) -> UpstreamError | None:
     """An error under a 200. DeepSeek sends one when a request has queued for too long, and MiniMax sends most so."""
     if event.get("error"):
-        status = as_text(member(event, "error").get("code"))
-        return _failure(int(status) if re.fullmatch("[45][0-9][0-9]", status) else 502, event, "", route)
+        status, kind = (as_text(member(event, "error").get(name)) for name in ("code", "type"))
+        is_named = re.fullmatch("[45][0-9][0-9]", status)
+        return _failure(int(status) if is_named else _STATUS_OF_TYPE.get(kind, 502), event, "", route)
     if code := member(event, "base_resp").get("status_code"):
         cause = route.provider.codes.get(as_text(code), "request" if code == _INVALID_PARAMETERS else "down")
         return _failure(_CAUSES[cause].status, {"base_resp": event["base_resp"]}, "", route)

@@ -2,6 +2,7 @@
 
 import unittest
 
+from deepseek_cursor_proxy.chat import Caller
 from deepseek_cursor_proxy.errors import ProxyError, SettingsError
 from deepseek_cursor_proxy.models.names import current_name
 from deepseek_cursor_proxy.models.providers import by_name
@@ -89,6 +90,18 @@ class Refusal(ProxyTest):
         self.assertRefused(answer, 400, "These names work: deepseek-v4-pro, deepseek-flash, quick.")
         self.assertRefused(answer, 400, "config set model_aliases quick=deepseek-flash,kimi-k3=MODEL")
         self.assertEqual((self.deepseek.requests, "Shift+0" in answer.error["message"]), ([], False))
+
+    def test_it_leaves_out_the_names_that_this_caller_cannot_use(self):
+        deepseeks, kimis = "deepseek-v4-pro, deepseek-flash", ", ".join(f"kimi/{one}" for one in by_name("kimi").models)
+        for settings, caller, expected in (
+            (adding("kimi"), Caller("the token"), kimis),
+            (adding("kimi"), Caller(KEY, KEY, may_spend=False), deepseeks),
+            (adding("kimi", api_key=KEY), Caller("the token"), f"{deepseeks}, {kimis}"),
+            (adding(), Caller("the token"), deepseeks),  # With none left, the next refusal says what is missing.
+        ):
+            with self.subTest(expected), self.assertRaises(ProxyError) as raised:
+                planned({"model": "nope"}, settings, caller)
+            self.assertIn(f"These names work: {expected}. ", raised.exception.message)
 
     def test_for_one_of_cursors_own_names_it_gives_the_shortcut(self):
         self.assertRefused(self.chat(model="composer-2.5", headers=CURSOR), 400, "Cmd/Ctrl+Shift+0")

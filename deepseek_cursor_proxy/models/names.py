@@ -39,6 +39,7 @@ class Offer(NamedTuple):
     aliases: Mapping[str, str] = {}
     passes_any_name: bool = False
     removed: frozenset[str] = frozenset()  # The prefixes of providers that are no longer set up.
+    closed: frozenset[str] = frozenset()  # The names of the routes that would refuse this caller.
 
 
 class Choice(NamedTuple):
@@ -138,7 +139,9 @@ def offered(offer: Offer, listed: Listed = _not_asked) -> list[str]:
 
 
 def shown_to(caller: Caller, offer: Offer) -> Offer:
-    """A stranger is not told the names on a user's own server, which the settings may hold too."""
+    """The offer as one caller sees it."""
+    offer = offer._replace(closed=frozenset(name for name, route in offer.routes.items() if route.refusal_for(caller)))
+    # A stranger is not told the names on a user's own server, which the settings may hold too.
     if caller.may_spend or caller.is_local or not any(route.is_own_server for route in offer.routes.values()):
         return offer
     return offer._replace(model="" if offer.routes[""].models else offer.model, aliases={})
@@ -150,6 +153,12 @@ def is_cursors_own(model: ModelName) -> bool:
 
 def names_a_model(setting: str | None) -> bool:
     return (setting or "none").lower() not in ("none", "off", "false")
+
+
+def describer_of(route: Route, vision_model: str | None) -> str:
+    """The name of the model that describes the images of this route's chats, or "" if there is none."""
+    name = vision_model or (route.label(FLASH) if route.provider is providers.DEEPSEEK else "")
+    return name if names_a_model(name) else ""
 
 
 def current_name(model: str, route: Route) -> str:
@@ -206,7 +215,9 @@ def _as_spelled(route: Route, model: ModelName) -> Choice:
 
 
 def _unserved(name: str, offer: Offer, listed: Listed) -> ProxyError:
-    working = [one for one in offered(offer, listed) if one != name]
+    others = [one for one in offered(offer, listed) if one != name]
+    closed = {offer.routes[key].label(one) for key in offer.closed for one in offer.routes[key].models}
+    working = [one for one in others if one not in closed] or others
     message = f"The proxy has no model named {name}, so it sent nothing. These names work: {', '.join(working)}."
     prefix = name.partition("/")[0].lower()
     if "/" in name and prefix in offer.removed:

@@ -6,7 +6,6 @@ from ...models import names
 from ...models.families import Family, family_of
 from ...models.names import Choice, ModelInfo
 from ...models.plan import Plan
-from ...models.providers import DEEPSEEK
 from ...models.routes import Routes
 from ...outcome import Outcome
 from ...reasoning.stored import Notebook
@@ -138,13 +137,11 @@ class ChatBackend:
 
     def _describer_for(self, plan: Plan) -> Plan | str:
         """The plan for describing an image, which still lacks its message, or else what the log says of having none."""
-        named = self._settings.vision_model
-        if named and not names.names_a_model(named):
-            return ""
-        if not named and plan.route.provider is not DEEPSEEK:
-            return f"to have images described, run {config_command('vision_model', 'MODEL')}"
+        setting = self._settings.vision_model
+        if not (name := names.describer_of(plan.route, setting)):
+            return "" if setting else f"to have images described, run {config_command('vision_model', 'MODEL')}"
         caller, profile = plan.request.caller, plan.request.profile
-        choice = names.named(named or plan.route.label(names.FLASH), self.offer, self._listed_for(caller))
+        choice = names.named(name, self.offer, self._listed_for(caller))
         route, model = _instead_of(ModelName("", Thinking(enabled=False)), choice)
         if refusal := route.refusal_for(caller):
             return f"vision_model cannot be used: {refusal.message}"

@@ -7,7 +7,6 @@ from ...errors import ProxyError
 from ...models import names
 from ...models.families import family_of
 from ...models.names import ModelInfo, ModelParameter, Offer
-from ...models.providers import DEEPSEEK
 from ...settings.schema import Settings
 from .connection import Connection
 
@@ -52,9 +51,8 @@ def _model_info(name: str, offer: Offer, connections: Connections, settings: Set
     info = ModelInfo(name, route.provider.name, parameters, window, uses_tools=True)
     if not family.pattern:  # Nothing else is known of a model that fits no family.
         return info
-    describer = settings.vision_model or (names.FLASH if route.provider is DEEPSEEK else None)
     return info._replace(
         max_output=min(family.max_output, window or family.max_output),
         thinks=True,
-        takes_images=names.can_see(model.name, family, route) or names.names_a_model(describer),
+        takes_images=names.can_see(model.name, family, route) or bool(names.describer_of(route, settings.vision_model)),
     )

@@ -12,13 +12,16 @@ from deepseek_cursor_proxy.system.cancellation import Cancellation
 from deepseek_cursor_proxy.system.limits import MAX_LINE_BYTES
 
 from .support.client import CURSOR, KEY, assistant, chat_body, user
-from .support.deepseek import USAGE, Gate, Say, Silence, call, cut, end_early, error, event, raw_stream, refuse
+from .support.deepseek import USAGE, Gate, Say, Silence, call, cut, end_early, event, raw_stream, refuse
 from .support.harness import ProxyTest
 from .support.loopback import eventually, free_port
 from .support.stages import CALLER, NOTEBOOK
 
 BUSY = refuse(503, "Service is too busy.", type="overloaded_error")
-QUEUED = json.dumps(error("We were unable to start processing your request")).encode()
+QUEUE_TIMEOUT = (
+    "We were unable to start processing your request within the 900-second timeout limit. Please try again later."
+)
+QUEUED = json.dumps({"error": {"message": QUEUE_TIMEOUT}}).encode()
 
 
 class Replies(ProxyTest):
@@ -69,6 +72,10 @@ class Retries(ProxyTest):
             for stream in (True, False):
                 self.deepseek.will(fault, Say("", "Fine."))
                 self.assertEqual(self.chat(stream=stream).text, "Fine.")
+
+    def test_a_full_queue_is_tried_again_even_if_its_error_has_the_type_of_a_faulty_request(self):
+        self.deepseek.will(refuse(200, QUEUE_TIMEOUT, type="invalid_request_error"), Say("", "Fine."))
+        self.assertEqual(self.chat().text, "Fine.")
 
     def test_a_providers_own_timeout_is_tried_again(self):
         self.deepseek.will(refuse(408), Say("", "Fine."))

@@ -117,7 +117,7 @@ _WORDINGS = (
         "",
     ),
     (r"^404", "address", ""),
-    (r"^5|^429.*overloaded", "down", ""),
+    (r"^5|^429.*overloaded|unable to start processing your request", "down", ""),
     (r"^429", "rate", ""),
 )
 

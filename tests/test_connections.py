@@ -5,6 +5,7 @@ import socket
 import ssl
 import threading
 import unittest
+from http.client import HTTPResponse
 from unittest import mock
 
 from deepseek_cursor_proxy.errors import ClientLeft, UpstreamError
@@ -71,7 +72,7 @@ class Bodies(PoolTest):
 
     def test_a_response_whose_head_never_came_is_closed(self):
         self.use_pool(timeout=0.05)
-        with mock.patch("http.client.HTTPResponse.close", autospec=True) as close:
+        with mock.patch.object(HTTPResponse, "close", autospec=True, side_effect=HTTPResponse.close) as close:
             with self.assertRaisesRegex(UpstreamError, "gave no answer") as caught:
                 self.post(Silence())
             self.assertTrue(close.called, caught.exception)

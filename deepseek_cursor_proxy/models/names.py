@@ -39,7 +39,6 @@ class Offer(NamedTuple):
     aliases: Mapping[str, str] = {}
     passes_any_name: bool = False
     removed: frozenset[str] = frozenset()  # The prefixes of providers that are no longer set up.
-    closed: frozenset[str] = frozenset()  # The names of the routes that would refuse this caller.
 
 
 class Choice(NamedTuple):
@@ -97,7 +96,7 @@ def _not_asked(route: Route, name: str) -> Collection[str]:
     return ()
 
 
-def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked) -> Choice:
+def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked, caller: Caller | None = None) -> Choice:
     """Where a name goes, once its alias is resolved. The first rule that fits decides."""
     main = offer.routes[""]
     prefix, slash, rest = model.name.partition("/")
@@ -109,7 +108,7 @@ def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked) -> Choic
     if model.name in main.models:
         return Choice(main, model)
     if prefix in offer.removed:
-        raise _unserved(model.name, offer, listed)
+        raise _unserved(model.name, offer, listed, caller)
     if maker := _added_maker(model.name, offer.routes):
         # A private chat must not leave for the cloud just because the user's own server is slow to list its models.
         own = listed(main, model.name) if not main.provider.own_names else ()
@@ -117,7 +116,7 @@ def choose(model: ModelName, offer: Offer, listed: Listed = _not_asked) -> Choic
         return _as_spelled(main if is_mains else maker, model)
     if offer.passes_any_name or _may_have(main, model, listed):
         return _as_spelled(main, model)
-    raise _unserved(model.name, offer, listed)
+    raise _unserved(model.name, offer, listed, caller)
 
 
 def named(setting: str, offer: Offer, listed: Listed = _not_asked) -> Choice:
@@ -139,9 +138,7 @@ def offered(offer: Offer, listed: Listed = _not_asked) -> list[str]:
 
 
 def shown_to(caller: Caller, offer: Offer) -> Offer:
-    """The offer as one caller sees it."""
-    offer = offer._replace(closed=frozenset(name for name, route in offer.routes.items() if route.refusal_for(caller)))
-    # A stranger is not told the names on a user's own server, which the settings may hold too.
+    """A stranger is not told the names on a user's own server, which the settings may hold too."""
     if caller.may_spend or caller.is_local or not any(route.is_own_server for route in offer.routes.values()):
         return offer
     return offer._replace(model="" if offer.routes[""].models else offer.model, aliases={})
@@ -214,9 +211,11 @@ def _as_spelled(route: Route, model: ModelName) -> Choice:
     return Choice(route, model)
 
 
-def _unserved(name: str, offer: Offer, listed: Listed) -> ProxyError:
+def _unserved(name: str, offer: Offer, listed: Listed, caller: Caller | None) -> ProxyError:
+    """A setting's name has no caller, so no route is left out of the names that work."""
     others = [one for one in offered(offer, listed) if one != name]
-    closed = {offer.routes[key].label(one) for key in offer.closed for one in offer.routes[key].models}
+    refusing = (route for route in offer.routes.values() if caller and route.refusal_for(caller))
+    closed = {route.label(one) for route in refusing for one in route.models}
     working = [one for one in others if one not in closed] or others
     message = f"The proxy has no model named {name}, so it sent nothing. These names work: {', '.join(working)}."
     prefix = name.partition("/")[0].lower()

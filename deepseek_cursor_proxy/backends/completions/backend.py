@@ -46,7 +46,7 @@ class ChatBackend:
             route, model = names.named(latest or names.default_name(offer, caller), offer, listed)
             model = asked.served_by(model)
         else:
-            route, model = names.choose(asked, names.shown_to(caller, offer), listed)
+            route, model = names.choose(asked, names.shown_to(caller, offer), listed, caller)
         if request.kind == "subagent":
             self._latest_chats.renew(notebook.scope, route.label(model.name))  # Its parent is still at work.
         if request.kind == "subagent" and route.subagent_model:

@@ -138,9 +138,9 @@ class StreamReader:
         delta = Delta(
             reasoning, text, calls, envelope=event, logprobs=choice.get("logprobs"), extras=extras, details=details
         )
-        if finish == "stop" and not (self._ids or self._is_whole):
-            self.finishes_text = True
         if finish or usage:
+            if finish == "stop" and not (self._ids or self._is_whole):
+                self.finishes_text = True
             self._is_usage_final = not self._usage
             self.finish, self._usage, self._envelope = self.finish or finish, usage or self._usage, event
             if self.finish in BROKEN_FINISHES:
